@@ -1,0 +1,113 @@
+"""Turning a fault code that compiled code found into an exception."""
+
+import enum
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+T = TypeVar("T")
+
+BAD_INDEX = np.int32(np.iinfo(np.int32).max)
+"""What a bad row gives with `check=False`. Unlike -1, it cannot wrap round to a real item."""
+
+
+class Fault(enum.IntEnum):
+    """What can be wrong with values. Of several, the highest is reported."""
+
+    NONE = 0
+    TOO_FEW = enum.auto()
+    ZERO_WEIGHTS = enum.auto()
+    MASKED_LOGITS = enum.auto()
+    NEGATIVE_WEIGHT = enum.auto()
+    INFINITE_WEIGHT = enum.auto()
+    INFINITE_LOGIT = enum.auto()
+    NAN_WEIGHT = enum.auto()
+    NAN_LOGIT = enum.auto()
+    INDEX_RANGE = enum.auto()
+    ACTION_RANGE = enum.auto()
+    STATE_RANGE = enum.auto()
+
+
+_MESSAGES = {
+    Fault.TOO_FEW: "too few non-zero weights to draw without replacement",
+    Fault.ZERO_WEIGHTS: "weights are all zero",
+    Fault.MASKED_LOGITS: "logits are all -inf",
+    Fault.NEGATIVE_WEIGHT: "a weight is negative",
+    Fault.INFINITE_WEIGHT: "a weight is infinite",
+    Fault.INFINITE_LOGIT: "a logit is +inf",
+    Fault.NAN_WEIGHT: "a weight is NaN",
+    Fault.NAN_LOGIT: "a logit is NaN",
+    Fault.INDEX_RANGE: "an index is out of range",
+    Fault.ACTION_RANGE: "an action is out of range",
+    Fault.STATE_RANGE: "a state is out of range",
+}
+
+
+def flag(condition: ArrayLike, fault: Fault, otherwise: ArrayLike = 0) -> Array:
+    """Elementwise fault codes."""
+    return jnp.where(condition, np.int32(fault), otherwise)
+
+
+def worst(*faults: Array) -> Array:
+    """One scalar code for any number of arrays of codes."""
+    # Floats, because XLA's CPU backend reduces integers ten times slower.
+    codes = [fault.astype(np.float32).max(initial=0) for fault in faults]
+    return jnp.stack(codes).max().astype(np.int32)
+
+
+def enforce(result: T, fault: Array, check: bool, locate: Callable[[Fault], str]) -> T:
+    """Return `result`, unless the scalar code `fault` is set.
+
+    `locate` says where the fault lies. It runs on the host, and only after a concrete failure.
+    """
+    if not check:
+        return result
+    if isinstance(fault, jax.core.Tracer):
+        return guard(result, fault)
+    if code := np.asarray(fault).item():
+        raise ValueError(_MESSAGES[Fault(code)] + locate(Fault(code)))
+    return result
+
+
+def first_place(mask: np.ndarray) -> tuple[int, ...]:
+    return tuple(int(i) for i in np.unravel_index(np.argmax(mask), mask.shape))
+
+
+def describe(preposition: str, place: tuple[int, ...]) -> str:
+    return f" {preposition} {place[0] if len(place) == 1 else place}" if place else ""
+
+
+@jax.custom_batching.custom_vmap
+def max_over_lanes(value: Array) -> Array:
+    """The largest value over all `vmap` lanes, so that a `cond` on it stays a real branch."""
+    return value
+
+
+@max_over_lanes.def_vmap
+def _reduce_lanes(axis_size: int, in_batched: list[bool], value: Array) -> tuple[Array, bool]:
+    return max_over_lanes(worst(value)), False
+
+
+@jax.jit
+def guard(result: T, fault: Array) -> T:
+    """Make `result` depend on a callback that runs, and raises, only if `fault` is set."""
+    fault = max_over_lanes(fault)
+    # One shard raising alone would leave the others waiting in their next collective.
+    if shard_axes := jax.sharding.get_abstract_mesh().manual_axes:
+        fault = lax.pmax(fault, shard_axes)
+    zero = lax.cond(
+        fault != 0,
+        lambda code: code + jax.pure_callback(_raise, jax.ShapeDtypeStruct((), np.int32), code),
+        lambda code: code,
+        fault,
+    )
+    return jax.tree.map(lambda leaf: leaf + zero.astype(leaf.dtype), result)
+
+
+def _raise(code: Array) -> None:
+    raise ValueError(_MESSAGES[Fault(np.asarray(code).item())])

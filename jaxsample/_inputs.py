@@ -1,0 +1,85 @@
+"""Arrays, sizes and indices as users hold them, read without silent narrowing."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsample._checks import BAD_INDEX, describe, first_place
+
+AnyArray = Array | np.ndarray
+Shape = int | Sequence[int]
+
+MAX_ITEMS = 2**31 - 1
+
+
+def read_array(value: Any) -> AnyArray:
+    """A JAX array as it is; anything else as a NumPy array at its own precision."""
+    if isinstance(value, Array):
+        return value
+    if np.ma.is_masked(value):
+        raise TypeError("a masked array has no values under its mask; use .filled(...) first")
+    try:
+        array = np.asarray(value)
+    except jax.errors.TracerArrayConversionError:  # a list that holds traced values
+        return jnp.asarray(value)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def read_data(value: Any, name: str) -> AnyArray:
+    """An array whose items are returned to the user, so that none may change."""
+    array = read_array(value)
+    if isinstance(array, np.ndarray) and array.dtype.kind in "iu":
+        narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+        if narrow is not array and not np.array_equal(narrow, array):
+            raise ValueError(f"{name} holds integers too large for {narrow.dtype}, with x64 off")
+        return narrow
+    return array
+
+
+def read_count(value: Any, name: str, minimum: int = 0, maximum: int = MAX_ITEMS) -> int:
+    """A static integer within limits."""
+    try:
+        count = operator.index(value)
+    except TypeError as error:
+        raise TypeError(f"{name} must be a concrete integer, got {value!r}") from error
+    if not minimum <= count <= maximum:
+        raise ValueError(f"{name} must be between {minimum} and {maximum}, got {count}")
+    return count
+
+
+def read_shape(shape: Shape, name: str) -> tuple[int, ...]:
+    sizes = shape if isinstance(shape, tuple | list) else np.atleast_1d(np.asarray(shape))
+    return tuple(read_count(size, name) for size in sizes)
+
+
+def read_indices(value: Any, name: str) -> AnyArray:
+    """int32 indices. One that int32 cannot hold stays out of range, and never wraps."""
+    indices = read_array(value)
+    if indices.dtype == np.int32:
+        return indices
+    if indices.dtype.kind not in "iu" and indices.size:
+        raise TypeError(f"{name} must be integers, got {indices.dtype}")
+    if indices.dtype.itemsize >= 4:
+        indices = indices.clip(0 if indices.dtype.kind == "u" else -1, int(BAD_INDEX))
+    return indices.astype(np.int32)
+
+
+def in_range(indices: Array, size: int | Array) -> Array:
+    return (indices >= 0) & (indices < size)
+
+
+def locate_index(value: Any, size: int) -> str:
+    """Where the first index outside `range(size)` lies."""
+    indices = np.asarray(value)
+    place = first_place((indices < 0) | (indices >= size))
+    return f": got {indices[place]}{describe('at position', place)}, expected 0 to {size - 1}"
+
+
+def pick(array: Array, *indices: Array) -> Array:
+    """`array[indices]` with indices clamped, which skips the wrapping of negative ones."""
+    return array.at[indices].get(mode="clip", wrap_negative_indices=False)

@@ -1,0 +1,128 @@
+"""Weighted draws without replacement, as a race of exponential clocks.
+
+Item i finishes at time E_i / w_i, and the order of finishing is the order of successive draws
+(Efraimidis and Spirakis, 2006). Minus the log of that time is the item's Gumbel score.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsample import _bits, _select, _tree
+from jaxsample._bits import Purpose, Seed
+from jaxsample._checks import BAD_INDEX, Fault, describe, first_place, flag, max_over_lanes, worst
+from jaxsample._inputs import pick
+from jaxsample._rows import map_rows
+from jaxsample._schedule import settle
+from jaxsample._tree import Tree
+from jaxsample._weights import Weights, is_sound, two_sum
+
+# An item above this log-mass beats one whose mass underflows, but for once in 2**56 races.
+_SHALLOW = -48.0
+# Logits are measured from their peak only while that leaves a small rounding error.
+_LARGEST_ORIGIN = 256.0
+
+
+class Finish(NamedTuple):
+    """The first items to finish, in order."""
+
+    indices: Array
+    scores: Array  # log(mass) + Gumbel, and -inf for a zero weight
+
+
+@jax.jit(static_argnames="shape")
+def draw(key: Array, weights: Weights, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """`[*batch, *shape]` distinct indices in the order drawn, and a fault code."""
+    tree = _tree.build(lax.stop_gradient(weights))
+    finish = run(_bits.seed_of(key), tree, math.prod(shape))
+    drawn = finish.scores > -np.inf
+    indices = jnp.where(drawn & is_sound(tree.total)[..., None], finish.indices, BAD_INDEX)
+    fault = worst(tree.faults(), flag(~drawn[..., -1:], Fault.TOO_FEW))
+    return indices.reshape(weights.batch_shape + shape), fault
+
+
+def run(seed: Seed, tree: Tree, k: int) -> Finish:
+    """The first k of each row."""
+    return map_rows(lambda number, row: _run_row(seed, number, row, k), tree.peak.shape, tree)
+
+
+def _run_row(seed: Seed, number: Array, tree: Tree, k: int) -> Finish:
+    def count_above(depth: float) -> Array:
+        def is_above(values: Array) -> Array:
+            return (tree.weights.holding(values).log_mass(tree.peak)[0] > depth).astype(np.int32)
+
+        return _tree.sum_blocks(tree.weights.values, is_above).sum()
+
+    # The weights alone choose the method. A choice that looked at the clocks would bias them.
+    is_deep = count_above(_SHALLOW) < jnp.minimum(k, count_above(-np.inf))
+    shallow = _race_times(seed, number, tree, k)
+
+    def mend() -> Finish:
+        deep = _race_scores(seed, number, tree, k)
+        return jax.tree.map(lambda a, b: jnp.where(is_deep, a, b), deep, shallow)
+
+    return lax.cond(max_over_lanes(is_deep.astype(np.int32)) > 0, mend, lambda: shallow)
+
+
+def _clocks(seed: Seed, number: Array, nodes: Array, height: int) -> Array:
+    high, low, _, _ = _bits.words(seed, Purpose.RACE, nodes, number, height)
+    return _bits.exponential(high, low)
+
+
+def _race_times(seed: Seed, number: Array, tree: Tree, k: int) -> Finish:
+    """Race whole blocks first: the first k items lie in the first k blocks."""
+    weights = tree.weights
+    height = _cheapest_height(weights.size, k)
+    masses = tree.levels[height - 1] if height else weights.mass(tree.peak)
+    speeds = settle(masses / _clocks(seed, number, _bits.counters(masses.shape), height))
+    winners = _select.top_k(speeds, k)
+    times = 1 / pick(speeds, winners)
+    if height:
+        width = _tree.FANOUT**height
+        items = winners[:, None] * width + lax.iota(np.int32, width)
+        masses = weights.holding(pick(weights.values, items)).mass(tree.peak)
+        inside = (items >= 0) & (items < weights.size)
+        alone = settle(_clocks(seed, number, items, 0) / jnp.where(inside, masses, 0))
+        # Clocks have no memory, so a block's items trail its first as they would in a new race.
+        delays = jnp.where(alone < np.inf, alone - alone.min(axis=1, keepdims=True), np.inf)
+        times = (times[:, None] + delays).ravel()
+        order = _select.top_k(-times, k)
+        winners, times = pick(items.ravel(), order), pick(times, order)
+    return Finish(winners, -jnp.log(times))
+
+
+def _cheapest_height(size: int, k: int) -> int:
+    def clocks_needed(height: int) -> float:
+        return size / _tree.FANOUT**height + 2 * k * _tree.FANOUT**height if height else size
+
+    return min(range(_tree.depth(size)), key=clocks_needed)
+
+
+def _race_scores(seed: Seed, number: Array, tree: Tree, k: int) -> Finish:
+    """Sort two-word scores, whose noise survives at any depth, as under a mask of -1e9."""
+    weights, origin = tree.weights, tree.peak
+    if weights.is_log:
+        origin = jnp.where(abs(origin) <= _LARGEST_ORIGIN, origin, 0)
+    coarse, fine = weights.log_mass(origin)
+    gumbel = -jnp.log(_clocks(seed, number, _bits.counters((weights.size,)), 0))
+    scores, remainders = two_sum(coarse, settle(fine + gumbel))
+    order = _select.descending_order(scores, remainders)[:k]
+    from_peak = pick(scores, order) - (tree.peak - origin).astype(np.float32)
+    return Finish(order, from_peak + pick(remainders, order))
+
+
+def require_room(k: int, size: int) -> None:
+    if k > size:
+        raise ValueError(f"cannot draw {k} of {size} items without replacement")
+
+
+def locate(weights: Weights, k: int, fault: Fault) -> str:
+    if fault != Fault.TOO_FEW:
+        return weights.locate(fault)
+    drawable = weights.count_drawable()
+    row = first_place(drawable < k)
+    return f": {k} were asked for, and {drawable[row]} are drawable{describe('in row', row)}"

@@ -1,0 +1,53 @@
+"""Helpers that keep a kernel right and quick under `vmap` and `shard_map`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsample import _bits
+
+
+def map_rows(
+    kernel: Callable[..., Any], batch_shape: tuple[int, ...], *rows: Any, out_axis: int = 0
+) -> Any:
+    """Call `kernel(row_number, *row)` for each row, and put the batch axes at `out_axis`.
+
+    `vmap` keeps the axes apart, where flattening them would make sharded rows travel.
+    """
+    for _ in batch_shape:
+        kernel = jax.vmap(kernel, out_axes=out_axis)
+    return kernel(_bits.counters(batch_shape), *rows)
+
+
+def varying_like(start: Array, *sources: Any) -> Array:
+    """A loop's starting value, which under `shard_map` must vary as all that feeds it does."""
+    for leaf in jax.tree.leaves(sources):
+        start = start + jnp.zeros_like(leaf, start.dtype, shape=())
+    return start
+
+
+def lane_aware(kernel: Callable[..., Any], lanes: int = 1) -> Callable[..., Any]:
+    """Call `kernel(lanes, *args)`, where `lanes` counts the `vmap` lanes that share `args[0]`.
+
+    A lane sees only its own small shapes, and would choose a schedule that is wrong for the
+    batch. The kernel's values must not depend on `lanes`, and are not differentiable.
+    """
+    function = jax.custom_batching.custom_vmap(functools.partial(kernel, lanes))
+
+    @function.def_vmap
+    def over_more_lanes(size: int, batched: list[Any], *args: Any) -> tuple[Any, Any]:
+        in_axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
+
+        def mapped(lanes: int, *args: Any) -> Any:
+            return jax.vmap(functools.partial(kernel, lanes), in_axes)(*args)
+
+        result = lane_aware(mapped, lanes if any(jax.tree.leaves(batched[0])) else lanes * size)(
+            *args
+        )
+        return result, jax.tree.map(lambda _: True, result)
+
+    return function

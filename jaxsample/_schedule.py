@@ -1,0 +1,73 @@
+"""Schedules for XLA's CPU backend. None changes a value, and other devices get the plain form."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from jaxsample._inputs import pick
+
+_LANES = 64
+_LARGE = 4096
+
+
+def _on_cpu(schedule: Callable[[Array], Array], plain: Callable[[Array], Array]) -> Callable:
+    """`plain`, run as `schedule` on a CPU. The schedule sees the axes that `vmap` adds."""
+
+    @jax.custom_batching.custom_vmap
+    def function(array: Array) -> Array:
+        return lax.platform_dependent(array, cpu=schedule, default=plain)
+
+    function.def_vmap(lambda _size, _batched, array: (function(array), True))
+    return jax.jit(function)
+
+
+def _store(array: Array) -> Array:
+    # The backend drops a bare barrier before it fuses, but keeps a call that may not be inlined.
+    return set_xla_metadata(jax.jit(lax.optimization_barrier)(array), inlineable="false")
+
+
+def _store_vectorised(array: Array) -> Array:
+    """Only a kernel's last axis is vectorised, so give it a long one that threads do not split."""
+    if array.size < _LARGE:
+        return _store(array)
+    squeezed = array.squeeze()
+    if squeezed.ndim == 1 and array.size % 8:
+        grid = lax.iota(np.int32, array.size + -array.size % _LANES).reshape(-1, _LANES)
+        return _store(pick(squeezed, grid)).ravel()[: array.size].reshape(array.shape)
+    if squeezed.shape[-1] < min(32, squeezed.shape[0]):
+        return _store(squeezed.T).T.reshape(array.shape)
+    return _store(array)
+
+
+_settle = _on_cpu(_store_vectorised, lambda array: array)
+
+
+@jax.custom_jvp
+def settle(array: Array) -> Array:
+    """Compute `array` once, into memory.
+
+    Left alone, the CPU backend copies a producer into every consumer, which for a chain of
+    gathers multiplies both the work and the compile time.
+    """
+    return _settle(array)
+
+
+settle.defjvp(lambda primals, tangents: (settle(*primals), *tangents))
+
+
+def _cumsum(counts: Array) -> Array:
+    return jnp.cumsum(counts, axis=-1, dtype=counts.dtype)
+
+
+def _running_total(counts: Array) -> Array:
+    if counts.ndim > 1 or counts.size < _LARGE:
+        return _cumsum(counts)
+    return lax.scan(lambda total, count: (total + count,) * 2, counts[0] * 0, counts)[1]
+
+
+prefix_sum = _on_cpu(_running_total, _cumsum)
+"""Inclusive sums of integers along the last axis."""

@@ -1,0 +1,134 @@
+"""Draws by descending a tree of pairwise sums: O(n) to build, O(log n) a draw.
+
+Every fork compares its lighter side with a uniform number that is precise near zero. No prefix
+sum is ever formed, so a light item keeps its relative precision beside heavy ones. Only every
+third layer of sums is stored, which gives each stored node eight children.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsample import _bits
+from jaxsample._bits import Purpose, Seed, Words
+from jaxsample._checks import BAD_INDEX
+from jaxsample._inputs import pick
+from jaxsample._schedule import settle
+from jaxsample._weights import Weights, is_sound
+
+FANOUT = 8
+
+
+class Tree(NamedTuple):
+    weights: Weights
+    peak: Array
+    levels: tuple[Array, ...]  # from the leaves' parents up to the root
+
+    @property
+    def total(self) -> Array:
+        return self.levels[-1][..., 0]
+
+    def faults(self) -> Array:
+        return self.weights.faults(self.peak, self.total)
+
+
+def depth(size: int) -> int:
+    return max(1, -(-(size - 1).bit_length() // 3))
+
+
+@jax.jit
+def build(weights: Weights) -> Tree:
+    peak = weights.peak()
+    levels = [sum_blocks(weights.values, functools.partial(_mass, weights, peak[..., None]))]
+    while levels[-1].shape[-1] > 1:
+        levels.append(sum_blocks(levels[-1]))
+    return Tree(weights, peak, tuple(levels))
+
+
+def draw(
+    tree: Tree, seed: Seed, counter: tuple[Array, Array], row: tuple[Array, ...] = ()
+) -> Array:
+    """One draw for each counter. `row` indexes the tree's batch axes, if it has any."""
+    to_mass = functools.partial(_mass, tree.weights, pick(tree.peak, *row))
+    node = jnp.zeros(jnp.broadcast_shapes(*(part.shape for part in counter)), np.int32)
+    layers = (tree.weights.values, *tree.levels[:-1])
+    for height, layer in reversed(list(enumerate(layers))):
+        masses = children(layer, row, node, to_mass if height == 0 else _same)
+        words = _bits.words(seed, Purpose.TREE, *counter, height)
+        node = settle(node * FANOUT + choose(masses, words))
+    return jnp.where(is_sound(pick(tree.total, *row)), node, BAD_INDEX)
+
+
+def _same(values: Array) -> Array:
+    return values
+
+
+def _mass(weights: Weights, peak: Array, values: Array) -> Array:
+    return weights.holding(values).mass(peak)
+
+
+def sum_blocks(values: Array, to_mass: Callable[[Array], Array] = _same) -> Array:
+    """The mass of each run of eight values on the last axis; the last run may be short."""
+    size = values.shape[-1]
+    whole = size - size % FANOUT
+    sums = []
+    for start, stop, width in (0, whole, FANOUT), (whole, size, size - whole):
+        if start < stop:
+            # Strided columns fuse into one vectorised pass, which a reduction does not.
+            columns = [
+                lax.slice_in_dim(values, start + column, stop, FANOUT, axis=-1)
+                for column in range(width)
+            ]
+            sums.append(settle(pairwise_sum([to_mass(column) for column in columns])))
+    return settle(jnp.concatenate(sums, axis=-1)) if len(sums) > 1 else sums[0]
+
+
+def pairwise_sum(terms: Sequence[Array]) -> Array:
+    if len(terms) == 1:
+        return terms[0]
+    half = 1 << (len(terms) - 1).bit_length() - 1
+    return pairwise_sum(terms[:half]) + pairwise_sum(terms[half:])
+
+
+def children(
+    layer: Array, row: tuple[Array, ...], node: Array, to_mass: Callable[[Array], Array] = _same
+) -> list[Array]:
+    """The masses under each node, with zero for those past the layer's end."""
+    size = layer.shape[-1]
+    if size <= FANOUT:
+        return [to_mass(pick(layer[..., column], *row)) for column in range(size)]
+    masses = []
+    for column in range(FANOUT):
+        child = node * FANOUT + column
+        mass = to_mass(pick(layer, *row, child))
+        masses.append(mass if column <= (size - 1) % FANOUT else jnp.where(child < size, mass, 0))
+    return masses
+
+
+def choose(masses: Sequence[Array], words: Words) -> Array:
+    """The index of one of up to eight masses, by one fork for each bit.
+
+    Each fork has its own upper word and all share the lower one. That word decides a fork only
+    once in 2**32 draws, so sharing it moves no probability by more than 2**-64.
+    """
+    index = jnp.zeros(words[0].shape, np.int32)
+    for bit in reversed(range((len(masses) - 1).bit_length())):
+        left, right = masses[: 1 << bit], masses[1 << bit :]
+        goes_right = fork(pairwise_sum(left), pairwise_sum(right), words[bit], words[3])
+        index += goes_right.astype(np.int32) << bit
+        masses = [
+            jnp.where(goes_right, right[i] if i < len(right) else 0, mass)
+            for i, mass in enumerate(left)
+        ]
+    return index
+
+
+def fork(left: Array, right: Array, high: Array, low: Array) -> Array:
+    """True with probability `right / (left + right)`."""
+    takes_lighter = _bits.unit(high, low) * (left + right) < jnp.minimum(left, right)
+    return takes_lighter == (right <= left)

@@ -1,0 +1,226 @@
+"""The one way in for weights and logits: reading, rescaling and finding bad values."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsample._checks import Fault, describe, first_place, flag
+from jaxsample._inputs import MAX_ITEMS, read_array
+
+_LN2_COARSE = 355 / 512  # so few bits that its product with an exponent is exact
+_LN2_FINE = math.log(2) - _LN2_COARSE
+_FLOAT32 = np.finfo(np.float32)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """Unchecked, unnormalised weights or logits, with categories on the last axis."""
+
+    values: Any
+    residual: Any = None  # what narrowing took from float64 logits
+    is_log: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def size(self) -> int:
+        return self.values.shape[-1]
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.values.shape[:-1]
+
+    def holding(self, values: Array) -> "Weights":
+        """Some of the values, read the same way."""
+        return Weights(values, None, self.is_log)
+
+    def peak(self) -> Array:
+        """The largest value of each row, which sets the row's scale."""
+        return _widen(lax.stop_gradient(self.values)).max(axis=-1)
+
+    def mass(self, peak: Array) -> Array:
+        """float32 weights, scaled so that no sum overflows. `peak` broadcasts against values.
+
+        A bad value gives a mass that is not finite, which `faults` finds in the row's total.
+        """
+        values = _widen(self.values)
+        if self.is_log:
+            return jnp.exp((values - jnp.where(jnp.isinf(peak), 0, peak)).astype(np.float32))
+        scaled = _shift(values, _exponent(peak)).astype(np.float32)
+        return jnp.where(_is_negative(values), -np.inf, scaled)
+
+    def log_mass(self, peak: Array) -> tuple[Array, Array]:
+        """The logarithm of `mass` as two float32 terms, whose sum is precise at any depth."""
+        values = _widen(self.values)
+        if self.is_log:
+            coarse, fine = two_sum(values, -jnp.where(jnp.isinf(peak), 0, peak))
+            if coarse.dtype != np.float32:
+                coarse, lost = _split(coarse, jnp)
+                fine = fine.astype(np.float32) + lost
+            return coarse, fine if self.residual is None else fine + self.residual
+        exponent = _exponent(values)
+        mantissa = _shift(values, exponent).astype(np.float32)
+        octaves = (exponent - _exponent(peak)).astype(np.float32)
+        drawable = mantissa > 0
+        fine = jnp.log(jnp.where(drawable, mantissa, 1)) + octaves * _LN2_FINE
+        return jnp.where(drawable, octaves * _LN2_COARSE, -np.inf), fine
+
+    def log_probs(self, peak: Array, total: Array) -> Array:
+        """Normalised and differentiable; NaN throughout a bad row."""
+        coarse, fine = self.log_mass(peak[..., None])
+        log_total = jnp.where(is_sound(total), jnp.log(total), np.nan)
+        return coarse + (fine - log_total[..., None])
+
+    def faults(self, peak: Array, total: Array) -> Array:
+        """A code for each row, from its peak and the sum of its masses."""
+        if self.is_log:
+            codes = flag(jnp.isnan(total), Fault.NAN_LOGIT, flag(total == 0, Fault.MASKED_LOGITS))
+            return flag(peak == np.inf, Fault.INFINITE_LOGIT, codes)
+        codes = flag(total < 0, Fault.NEGATIVE_WEIGHT, flag(total == 0, Fault.ZERO_WEIGHTS))
+        codes = flag(jnp.isnan(total), Fault.NAN_WEIGHT, codes)
+        return flag(peak == np.inf, Fault.INFINITE_WEIGHT, codes)
+
+    def matches(self, fault: Fault) -> np.ndarray:
+        """On the host: the items, or for an empty row the rows, that have `fault`."""
+        values = np.asarray(self.values).astype(np.float64)
+        if fault in (Fault.ZERO_WEIGHTS, Fault.MASKED_LOGITS):
+            return np.asarray(self.count_drawable() == 0)
+        if fault in (Fault.NAN_WEIGHT, Fault.NAN_LOGIT):
+            return np.isnan(values)
+        return values < 0 if fault == Fault.NEGATIVE_WEIGHT else values == np.inf
+
+    def count_drawable(self) -> np.ndarray:
+        """On the host: how many items of each row can be drawn."""
+        values = np.asarray(self.values).astype(np.float64)
+        return (values > (-np.inf if self.is_log else 0)).sum(axis=-1)
+
+    def locate(self, fault: Fault, rows: np.ndarray | np.bool_ = np.True_) -> str:
+        """Where `fault` first lies, among `rows`."""
+        mask = self.matches(fault)
+        whole_row = mask.ndim < self.values.ndim
+        mask = mask & (rows if whole_row else rows[..., None])
+        return describe("in row" if whole_row else "at index", first_place(mask))
+
+
+def read_weights(weights: Any = None, logits: Any = None, *, deep: bool = False) -> Weights:
+    """Read exactly one of `weights` and `logits`.
+
+    With `deep`, float64 items that are too light to matter to one draw keep their ratios too,
+    as log-probabilities and draws without replacement need.
+    """
+    if (weights is None) == (logits is None):
+        raise TypeError("pass exactly one of weights= and logits=")
+    is_log = weights is None
+    name = "logits" if is_log else "weights"
+    values = read_array(logits if is_log else weights)
+    if values.dtype == object:  # big Python integers, fractions, and pandas' nullable columns
+        values = values.astype(np.float64)
+    if values.dtype != np.float32 and not _is_real(values.dtype):
+        raise TypeError(f"{name} must be real numbers, got {values.dtype}")
+    if values.ndim == 0 or not 0 < values.shape[-1] <= MAX_ITEMS:
+        raise ValueError(
+            f"{name} must have 1 to {MAX_ITEMS} categories on the last axis, "
+            f"got shape {values.shape}"
+        )
+    if isinstance(values, np.ndarray) and values.dtype.itemsize > 4:
+        values = values.astype(np.promote_types(values.dtype, np.float64), copy=False)
+        with np.errstate(all="ignore"):  # bad values pass through, to be reported by name
+            return _narrow_logits(values, deep) if is_log else _narrow_weights(values, deep)
+    return Weights(values, None, is_log)
+
+
+def is_sound(total: Array) -> Array:
+    """Whether a row with this sum of masses can be drawn from."""
+    return (total > 0) & (total < np.inf)
+
+
+def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """`a + b`, and what rounding took from it (Knuth). The sum carries the whole derivative."""
+    total = a + b
+    # The barrier stops XLA from cancelling terms when one of them is a constant.
+    rounded, a, b = lax.stop_gradient((total, a, b))
+    rounded = lax.optimization_barrier(rounded)
+    from_b = rounded - a
+    error = (a - (rounded - from_b)) + (b - from_b)
+    return total, jnp.where(jnp.isfinite(rounded), error, 0)
+
+
+def _is_real(dtype: np.dtype) -> bool:
+    return dtype.kind in "biuf" or jnp.issubdtype(dtype, jnp.floating)
+
+
+def _narrow_weights(values: np.ndarray, deep: bool) -> Weights:
+    peak = np.fmax.reduce(values, axis=-1, keepdims=True)
+    if np.isinf(peak).any():
+        peak = values.max(axis=-1, keepdims=True, where=np.isfinite(values), initial=0)
+    # A power of two changes no ratio, so float32 and float64 input give the same draws.
+    shift = np.minimum(1 - np.frexp(peak)[1], np.finfo(values.dtype).maxexp - 1)
+    narrow = np.empty(values.shape, np.float32)
+    np.multiply(values, np.ldexp(values.dtype.type(1), shift), out=narrow, casting="same_kind")
+    if not values.min(initial=0) >= 0:
+        narrow[values < 0] = -1  # a tiny negative weight must not pass for zero
+    elif deep and np.count_nonzero(narrow >= _FLOAT32.tiny) < np.count_nonzero(values):
+        sound = np.isfinite(values).all() and (peak > 0).all()
+        if sound:
+            return _narrow_logits(np.log(values), deep)
+    return Weights(narrow)
+
+
+def _narrow_logits(values: np.ndarray, deep: bool) -> Weights:
+    peak = np.fmax.reduce(values, axis=-1, keepdims=True)
+    values = values - np.where(np.isfinite(peak), peak, 0)
+    if not deep and np.isfinite(peak).all():
+        return Weights(values.astype(np.float32), None, True)
+    return Weights(*_split(values, np), True)
+
+
+def _split(values: Any, xp: Any) -> tuple[Any, Any]:
+    """Wide logits as float32 and a residual. Finite ones stay finite."""
+    clipped = xp.where(xp.isinf(values), values, values.clip(_FLOAT32.min, _FLOAT32.max))
+    coarse = clipped.astype(np.float32)
+    if xp is jnp:  # XLA may drop a conversion that is undone at once
+        coarse = lax.optimization_barrier(coarse)
+    # Past 2**30 the residual would swamp the noise that is added to it.
+    return coarse, xp.where(abs(values) < 2.0**30, values - coarse, 0).astype(np.float32)
+
+
+def _widen(values: Array) -> Array:
+    if values.dtype.itemsize == 8:
+        return jnp.asarray(values, np.float64)
+    return jnp.asarray(values, np.float32)
+
+
+def _bits(values: Array) -> Array:
+    return lax.bitcast_convert_type(values, np.dtype(f"int{8 * values.dtype.itemsize}"))
+
+
+def _is_negative(values: Array) -> Array:
+    """Read from the bits, because XLA compares subnormals as zero. False for -0 and NaN."""
+    bits = _bits(values)
+    minus_infinity = np.array(-np.inf, values.dtype).view(bits.dtype)
+    return (bits > np.iinfo(bits.dtype).min) & (bits <= minus_infinity)
+
+
+def _exponent(values: Array) -> Array:
+    """The binary exponent, kept to those whose power and its inverse are both normal."""
+    info = np.finfo(values.dtype)
+    return ((_bits(values) >> info.nmant) - (info.maxexp - 1)).clip(info.minexp, -info.minexp)
+
+
+def _shift(values: Array, exponent: Array) -> Array:
+    """`values / 2**exponent`, with subnormals rebuilt from their bits, as XLA flushes them."""
+    info = np.finfo(values.dtype)
+
+    def power_of_two(power: Array) -> Array:
+        biased = jnp.maximum(power + (info.maxexp - 1), 0)
+        return lax.bitcast_convert_type(biased << info.nmant, values.dtype)
+
+    bits = _bits(values)
+    rebuilt = bits.astype(values.dtype) * power_of_two(info.minexp - info.nmant - exponent)
+    return jnp.where(
+        (bits > 0) & (bits < 1 << info.nmant), rebuilt, values * power_of_two(-exponent)
+    )

@@ -1,0 +1,42 @@
+"""One call of every core function, as `call(key, weights, check)` on a vector of weights."""
+
+import jax.numpy as jnp
+from jax.experimental.sparse import BCOO
+
+import jaxsample as js
+
+SIZE = 300
+
+
+def matrix_of(weights):
+    return weights[:100].reshape(10, 10)
+
+
+def states_of(count):
+    return jnp.arange(count) % 10
+
+
+def chain_of(weights, check):
+    return js.MarkovChain.from_matrix(matrix_of(weights), check=check)
+
+
+def sparse_chain_of(weights, check):
+    indices = jnp.stack([jnp.arange(SIZE) % 10, jnp.arange(SIZE) % 7], axis=1)
+    return js.MarkovChain.from_sparse(BCOO((weights, indices), shape=(10, 10)), check=check)
+
+
+CALLS = {
+    "categorical": lambda key, w, check: js.categorical(key, logits=w, sample_shape=4, check=check),
+    "table": lambda key, w, check: js.AliasTable.build(weights=w, check=check).sample(key, 4),
+    "choice": lambda key, w, check: js.choice(key, SIZE, 4),
+    "distinct choice": lambda key, w, check: js.choice(key, SIZE, 4, False, w, check=check),
+    "weighted order": lambda key, w, check: js.choice(key, SIZE, SIZE, False, w, check=check),
+    "short permutation": lambda key, w, check: js.permutation(key, 9),
+    "permuted": lambda key, w, check: js.permuted(key, 999, states_of(4), check=check),
+    "transition": lambda key, w, check: js.transition(key, matrix_of(w), states_of(6), check=check),
+    "step": lambda key, w, check: chain_of(w, check).step(key, states_of(6), check=check),
+    "simulate": lambda key, w, check: chain_of(w, check).simulate(
+        key, states_of(20), 3, check=check
+    ),
+    "sparse": lambda key, w, check: sparse_chain_of(w, check).simulate(key, 0, 5, check=check),
+}
