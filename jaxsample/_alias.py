@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxsample import _bits, _tree, _urn
+from jaxsample import _bits, _urn
 from jaxsample._bits import Purpose
-from jaxsample._checks import enforce, worst
+from jaxsample._checks import enforce
 from jaxsample._inputs import Shape, in_range, read_indices, read_shape
 from jaxsample._rows import map_rows
 from jaxsample._schedule import settle
@@ -40,7 +40,7 @@ class AliasTable:
         With `check=False` a bad row draws `iinfo(int32).max` and has NaN log-probabilities.
         """
         rows = read_weights(weights, logits, deep=True)
-        return enforce(*_build(rows), check, rows.locate)
+        return enforce(_build(rows), check, rows.locate)
 
     def sample(self, key: Array, sample_shape: Shape = ()) -> Array:
         """Draw int32 indices of shape `[*sample_shape, *batch]`."""
@@ -56,9 +56,8 @@ class AliasTable:
 
 @jax.jit
 def _build(weights: Weights) -> tuple[AliasTable, Array]:
-    tree = _tree.build(weights)
-    urn = _urn.build(lax.stop_gradient(tree))
-    return AliasTable(urn, weights.log_probs(tree.peak, tree.total)), worst(tree.faults())
+    urn, fault = _urn.from_weights(weights)
+    return AliasTable(urn, weights.log_probs(weights.peak())), fault
 
 
 @jax.jit(static_argnames="sample_shape")

@@ -43,6 +43,11 @@ class Purpose(enum.IntEnum):
     TREE = 0x6A730004
     URN = 0x6A730005
     RACE = 0x6A730006
+    SERIES = 0x6A730007
+    EPOCH = 0x6A730008
+    LAP = 0x6A730009
+    SETTING = 0x6A73000A
+    ITEM = 0x6A73000B
 
 
 def philox(seed: Seed, counter: Words) -> Words:

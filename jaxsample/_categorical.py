@@ -43,7 +43,7 @@ def categorical(
     """
     rows = read_weights(weights, logits)
     indices, fault = draw(key, rows, read_shape(sample_shape, "sample_shape"))
-    return enforce(indices, fault, check, rows.locate)
+    return enforce((indices, fault), check, rows.locate)
 
 
 @jax.jit(static_argnames="sample_shape")

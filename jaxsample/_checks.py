@@ -60,11 +60,14 @@ def worst(*faults: Array) -> Array:
     return jnp.stack(codes).max().astype(np.int32)
 
 
-def enforce(result: T, fault: Array, check: bool, locate: Callable[[Fault], str]) -> T:
-    """Return `result`, unless the scalar code `fault` is set.
+def enforce(
+    outcome: tuple[T, Array], check: bool, locate: Callable[[Fault], str] = lambda _: ""
+) -> T:
+    """Return the result in `(result, fault)`, unless the scalar code `fault` is set.
 
     `locate` says where the fault lies. It runs on the host, and only after a concrete failure.
     """
+    result, fault = outcome
     if not check:
         return result
     if isinstance(fault, jax.core.Tracer):

@@ -1,6 +1,5 @@
 """`jax.random.choice`, exactly."""
 
-import functools
 import math
 from typing import Any
 
@@ -8,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxsample import _bits, _categorical, _race, _shuffle
+from jaxsample import _bits, _categorical, _permutation, _race
 from jaxsample._bits import Purpose
 from jaxsample._checks import enforce
 from jaxsample._inputs import Shape, read_shape
@@ -45,7 +44,7 @@ def choice(
         >>> js.choice(jax.random.key(0), 4, 2, replace=False, p=[0, 1, 0, 1e-60])
         Array([1, 3], dtype=int32)
     """
-    items, size, axis = _shuffle.read_population(a, "a", axis)
+    items, size, axis = _permutation.read_population(a, "a", axis)
     shape = read_shape(shape, "shape")
     count = math.prod(shape)
     if count and not size:
@@ -53,18 +52,18 @@ def choice(
     if not replace:
         _race.require_room(count, size)
     if p is None:
-        draw = _uniform if replace else _shuffle.first
-        return _shuffle.take(items, draw(key, size, shape), axis)
+        draw = _uniform if replace else _permutation.first
+        return _permutation.take(items, draw(key, size, shape), axis)
 
+    replace = replace or count == 1  # one draw cannot repeat, and needs no race
     weights = read_weights(p, deep=not replace)
     if weights.values.shape != (size,):
         raise ValueError(f"p must have shape ({size},), got {weights.values.shape}")
     if replace:
-        indices, fault = _categorical.draw(key, weights, shape)
+        indices = enforce(_categorical.draw(key, weights, shape), check, weights.locate)
     else:
-        indices, fault = _race.draw(key, weights, shape)
-    indices = enforce(indices, fault, check, functools.partial(_race.locate, weights, count))
-    return _shuffle.take(items, indices, axis)
+        indices = _race.checked_draw(key, weights, shape, check)
+    return _permutation.take(items, indices, axis)
 
 
 @jax.jit(static_argnames=("size", "shape"))

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsample import _bits, _sparse, _tree, _urn
+from jaxsample import _bits, _sparse, _urn
 from jaxsample._bits import Purpose, Seed, Words
 from jaxsample._checks import BAD_INDEX, enforce, worst
 from jaxsample._inputs import read_count
@@ -54,7 +54,7 @@ class MarkovChain:
     def from_matrix(cls, matrix: Any, *, check: bool = True) -> "MarkovChain":
         """Prepare a dense matrix, in O(matrix) time and 12 bytes an entry."""
         weights = read_matrix(matrix)
-        return cls(enforce(*_build_dense(weights), check, weights.locate), weights.values.shape)
+        return cls(enforce(_build_dense(weights), check, weights.locate), weights.values.shape)
 
     @classmethod
     def from_sparse(cls, matrix: Any, *, check: bool = True) -> "MarkovChain":
@@ -68,13 +68,13 @@ class MarkovChain:
         require_matrix_shape(shape)
         edges = _sparse.read_edges(matrix)
         locate = functools.partial(_sparse.locate, edges, shape[:-1])
-        return cls(enforce(*_sparse.build(edges, math.prod(shape[:-1])), check, locate), shape)
+        return cls(enforce(_sparse.build(edges, math.prod(shape[:-1])), check, locate), shape)
 
     def step(self, key: Array, states: Any, actions: Any = None, *, check: bool = True) -> Array:
         """Draw each state's successor. `actions` broadcast against `states`."""
         origin = read_origin(self.shape[:-1], states, actions)
         locate = functools.partial(locate_origin, self.shape[:-1], states, actions)
-        return enforce(*_step(key, self, origin), check, locate)
+        return enforce(_step(key, self, origin), check, locate)
 
     def simulate(
         self, key: Array, states: Any, num_steps: int, actions: Any = None, *, check: bool = True
@@ -89,14 +89,13 @@ class MarkovChain:
         origin = read_origin(self.shape[:-1], states, actions)
         locate = functools.partial(locate_origin, self.shape[:-1], states, actions)
         return enforce(
-            *_simulate(key, self, origin, read_count(num_steps, "num_steps")), check, locate
+            _simulate(key, self, origin, read_count(num_steps, "num_steps")), check, locate
         )
 
 
 @jax.jit
 def _build_dense(weights: Weights) -> tuple[_urn.Urn, Array]:
-    tree = _tree.build(Weights(lax.stop_gradient(weights.values).reshape(-1, weights.size)))
-    return _urn.build(tree), worst(tree.faults())
+    return _urn.from_weights(Weights(weights.values.reshape(-1, weights.size)))
 
 
 def _advance(chain: MarkovChain, origin: Origin, words: Words) -> Array:

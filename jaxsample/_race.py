@@ -4,6 +4,7 @@ Item i finishes at time E_i / w_i, and the order of finishing is the order of su
 (Efraimidis and Spirakis, 2006). Minus the log of that time is the item's Gumbel score.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -14,7 +15,16 @@ from jax import Array, lax
 
 from jaxsample import _bits, _select, _tree
 from jaxsample._bits import Purpose, Seed
-from jaxsample._checks import BAD_INDEX, Fault, describe, first_place, flag, max_over_lanes, worst
+from jaxsample._checks import (
+    BAD_INDEX,
+    Fault,
+    describe,
+    enforce,
+    first_place,
+    flag,
+    max_over_lanes,
+    worst,
+)
 from jaxsample._inputs import pick
 from jaxsample._rows import map_rows
 from jaxsample._schedule import settle
@@ -34,15 +44,27 @@ class Finish(NamedTuple):
     scores: Array  # log(mass) + Gumbel, and -inf for a zero weight
 
 
+def checked_draw(key: Array, weights: Weights, shape: tuple[int, ...], check: bool) -> Array:
+    k = math.prod(shape)
+    require_room(k, weights.size)
+    return enforce(draw(key, weights, shape), check, functools.partial(locate, weights, k))
+
+
 @jax.jit(static_argnames="shape")
 def draw(key: Array, weights: Weights, shape: tuple[int, ...]) -> tuple[Array, Array]:
     """`[*batch, *shape]` distinct indices in the order drawn, and a fault code."""
     tree = _tree.build(lax.stop_gradient(weights))
     finish = run(_bits.seed_of(key), tree, math.prod(shape))
-    drawn = finish.scores > -np.inf
-    indices = jnp.where(drawn & is_sound(tree.total)[..., None], finish.indices, BAD_INDEX)
-    fault = worst(tree.faults(), flag(~drawn[..., -1:], Fault.TOO_FEW))
-    return indices.reshape(weights.batch_shape + shape), fault
+    drawn = (finish.scores > -np.inf) & is_sound(tree.total)[..., None]
+    indices = jnp.where(drawn, finish.indices, BAD_INDEX).reshape(weights.batch_shape + shape)
+    return indices, worst(tree.faults(), flag(~drawn[..., -1:], Fault.TOO_FEW))
+
+
+@jax.jit
+def fault_of(weights: Weights, k: int) -> Array:
+    """The code that `draw` would give, without the race."""
+    tree = _tree.build(weights)
+    return worst(tree.faults(), flag(_count_above(tree, -np.inf) < k, Fault.TOO_FEW))
 
 
 def run(seed: Seed, tree: Tree, k: int) -> Finish:
@@ -51,14 +73,8 @@ def run(seed: Seed, tree: Tree, k: int) -> Finish:
 
 
 def _run_row(seed: Seed, number: Array, tree: Tree, k: int) -> Finish:
-    def count_above(depth: float) -> Array:
-        def is_above(values: Array) -> Array:
-            return (tree.weights.holding(values).log_mass(tree.peak)[0] > depth).astype(np.int32)
-
-        return _tree.sum_blocks(tree.weights.values, is_above).sum()
-
     # The weights alone choose the method. A choice that looked at the clocks would bias them.
-    is_deep = count_above(_SHALLOW) < jnp.minimum(k, count_above(-np.inf))
+    is_deep = _count_above(tree, _SHALLOW) < jnp.minimum(k, _count_above(tree, -np.inf))
     shallow = _race_times(seed, number, tree, k)
 
     def mend() -> Finish:
@@ -66,6 +82,14 @@ def _run_row(seed: Seed, number: Array, tree: Tree, k: int) -> Finish:
         return jax.tree.map(lambda a, b: jnp.where(is_deep, a, b), deep, shallow)
 
     return lax.cond(max_over_lanes(is_deep.astype(np.int32)) > 0, mend, lambda: shallow)
+
+
+def _count_above(tree: Tree, log_mass: float) -> Array:
+    def is_above(values: Array) -> Array:
+        coarse, _ = tree.weights.holding(values).log_mass(tree.peak[..., None])
+        return (coarse > log_mass).astype(np.int32)
+
+    return _tree.sum_blocks(tree.weights.values, is_above).sum(axis=-1, dtype=np.int32)
 
 
 def _clocks(seed: Seed, number: Array, nodes: Array, height: int) -> Array:

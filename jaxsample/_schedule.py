@@ -43,20 +43,12 @@ def _store_vectorised(array: Array) -> Array:
     return _store(array)
 
 
-_settle = _on_cpu(_store_vectorised, lambda array: array)
+settle = _on_cpu(_store_vectorised, lambda array: array)
+"""Compute an array once, into memory. Not differentiable.
 
-
-@jax.custom_jvp
-def settle(array: Array) -> Array:
-    """Compute `array` once, into memory.
-
-    Left alone, the CPU backend copies a producer into every consumer, which for a chain of
-    gathers multiplies both the work and the compile time.
-    """
-    return _settle(array)
-
-
-settle.defjvp(lambda primals, tangents: (settle(*primals), *tangents))
+Left alone, the CPU backend copies a producer into every consumer, which for a chain of gathers
+multiplies both the work and the compile time.
+"""
 
 
 def _cumsum(counts: Array) -> Array:

@@ -60,7 +60,8 @@ def read_edges(matrix: Any) -> Edges:
 def _sorted_edges(xp: Any, coordinates: Any, values: Any, shape: tuple[int, ...]) -> Edges:
     if not 0 < len(values) <= _urn.MAX_SIZE:
         raise ValueError(f"a sparse matrix needs 1 to {_urn.MAX_SIZE} entries, got {len(values)}")
-    rows, real = 0, True
+    rows: Any = 0
+    real: Any = True
     for axis, size in enumerate(shape):
         part = coordinates[axis].astype(np.int32)
         real &= in_range(part, size)

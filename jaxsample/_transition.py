@@ -50,7 +50,7 @@ def transition(
         visited[tuple(np.asarray(part) for part in origin.parts)] = True
         return weights.locate(fault, visited)
 
-    return enforce(successors, fault, check, locate)
+    return enforce((successors, fault), check, locate)
 
 
 class Origin(NamedTuple):

@@ -13,14 +13,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxsample import _bits, _tree
 from jaxsample._bits import Words
-from jaxsample._checks import BAD_INDEX
+from jaxsample._checks import BAD_INDEX, worst
 from jaxsample._inputs import pick
 from jaxsample._schedule import prefix_sum, settle
-from jaxsample._weights import is_sound
+from jaxsample._weights import Weights, is_sound
 
 MAX_SIZE = 2**29  # the pool's positions must fit in int32
 
@@ -44,6 +44,13 @@ class Urn(NamedTuple):
 def beats_tree(size: int, draws_per_row: float) -> bool:
     """Whether building an urn and drawing from it is quicker than descending a tree."""
     return size <= MAX_SIZE and draws_per_row * (_tree.depth(size) - 1) > 3 * size
+
+
+@jax.jit
+def from_weights(weights: Weights) -> tuple[Urn, Array]:
+    """An urn for each row, and a fault code."""
+    tree = _tree.build(lax.stop_gradient(weights))
+    return build(tree), worst(tree.faults())
 
 
 @jax.jit
@@ -76,8 +83,8 @@ def fill_pool(copies: Array) -> tuple[Array, Array]:
 
 def run_indices(ends: Array, length: int) -> Array:
     """For each position below `length`, how many of the sorted `ends` it has reached."""
-    marks = jnp.zeros(length, np.int32).at[ends]
-    marks = marks.add(1, mode="drop", indices_are_sorted=True, wrap_negative_indices=False)
+    places = jnp.zeros(length, np.int32).at[ends]
+    marks = places.add(1, mode="drop", indices_are_sorted=True, wrap_negative_indices=False)
     return prefix_sum(marks)
 
 

@@ -34,7 +34,7 @@ class Weights:
     def batch_shape(self) -> tuple[int, ...]:
         return self.values.shape[:-1]
 
-    def holding(self, values: Array) -> "Weights":
+    def holding(self, values: Any) -> "Weights":
         """Some of the values, read the same way."""
         return Weights(values, None, self.is_log)
 
@@ -69,11 +69,14 @@ class Weights:
         fine = jnp.log(jnp.where(drawable, mantissa, 1)) + octaves * _LN2_FINE
         return jnp.where(drawable, octaves * _LN2_COARSE, -np.inf), fine
 
-    def log_probs(self, peak: Array, total: Array) -> Array:
-        """Normalised and differentiable; NaN throughout a bad row."""
-        coarse, fine = self.log_mass(peak[..., None])
-        log_total = jnp.where(is_sound(total), jnp.log(total), np.nan)
-        return coarse + (fine - log_total[..., None])
+    def log_probs(self, peak: Array, indices: Array | None = None) -> Array:
+        """Of all items, or of `[*batch, k]` indices. Differentiable, and NaN in a bad row."""
+        total = self.mass(peak[..., None]).sum(axis=-1, keepdims=True)
+        chosen = self
+        if indices is not None:
+            chosen = jax.tree.map(lambda x: jnp.take_along_axis(x, indices, -1, mode="clip"), self)
+        coarse, fine = chosen.log_mass(peak[..., None])
+        return coarse + (fine - jnp.where(is_sound(total), jnp.log(total), np.nan))
 
     def faults(self, peak: Array, total: Array) -> Array:
         """A code for each row, from its peak and the sum of its masses."""
@@ -98,7 +101,7 @@ class Weights:
         values = np.asarray(self.values).astype(np.float64)
         return (values > (-np.inf if self.is_log else 0)).sum(axis=-1)
 
-    def locate(self, fault: Fault, rows: np.ndarray | np.bool_ = np.True_) -> str:
+    def locate(self, fault: Fault, rows: Any = np.True_) -> str:
         """Where `fault` first lies, among `rows`."""
         mask = self.matches(fault)
         whole_row = mask.ndim < self.values.ndim

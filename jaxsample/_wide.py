@@ -1,23 +1,92 @@
 """Unsigned 64-bit integers as pairs of 32-bit words, which need no x64 mode."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsample._bits import as_word
+from jaxsample._mulhi import mulhi
+from jaxsample._rows import varying_like
 
 
 class Wide(NamedTuple):
-    high: Array
-    low: Array
+    """`high * 2**32 + low`, in two uint32 arrays. Arithmetic on it wraps at 2**64."""
+
+    high: Any
+    low: Any
+
+
+def from_int(value: int) -> Wide:
+    return Wide(*map(np.uint32, divmod(value, 2**32)))
+
+
+def to_int(value: Wide) -> int:
+    return int(value.high) << 32 | int(value.low)
 
 
 def widen(value: ArrayLike) -> Wide:
     low = as_word(value)
     return Wide(jnp.zeros_like(low), low)
+
+
+def where(condition: Array, a: Wide, b: Wide) -> Wide:
+    return Wide(jnp.where(condition, a.high, b.high), jnp.where(condition, a.low, b.low))
+
+
+def saturate(value: Wide) -> Array:
+    """The value as one word, or the largest word."""
+    return jnp.where(value.high > 0, np.uint32(2**32 - 1), value.low)
+
+
+def less(a: Wide, b: Wide) -> Array:
+    return (a.high < b.high) | ((a.high == b.high) & (a.low < b.low))
+
+
+def add(a: Wide, b: Wide) -> Wide:
+    low = jnp.add(a.low, b.low)
+    return Wide(as_word(low < a.low) + a.high + b.high, low)
+
+
+def subtract(a: Wide, b: Wide) -> Wide:
+    return Wide(jnp.subtract(a.high, b.high) - as_word(a.low < b.low), jnp.subtract(a.low, b.low))
+
+
+def product(a: ArrayLike, b: ArrayLike) -> Wide:
+    """The whole product of two words."""
+    return Wide(mulhi(a, b), as_word(a) * as_word(b))
+
+
+def times(a: Wide, b: ArrayLike) -> Wide:
+    high, low = product(a.low, b)
+    return Wide(high + a.high * as_word(b), low)
+
+
+def upper_product(a: Wide, b: Wide) -> Wide:
+    """`a * b // 2**64`. For a random `a` this is uniform below `b`, to within 2**-64."""
+    first = add(product(a.high, b.low), widen(mulhi(a.low, b.low)))
+    second = add(product(a.low, b.high), widen(first.low))
+    return add(add(product(a.high, b.high), widen(first.high)), widen(second.high))
+
+
+def divide(value: Wide, divisor: Wide) -> tuple[Wide, Wide]:
+    """`divmod` by long division, in one step for each bit of the largest quotient."""
+    parts = [varying_like(part, value, divisor) for part in jnp.broadcast_arrays(*value, *divisor)]
+    value, divisor = Wide(*parts[:2]), Wide(*parts[2:])
+    spare_bits = bit_length(value).astype(np.int32) - bit_length(divisor).astype(np.int32)
+
+    def next_bit(state: tuple[Array, Wide, Wide]) -> tuple[Array, Wide, Wide]:
+        bit, quotient, rest = state
+        part = _shift_left(divisor, as_word(bit))
+        fits = (bit <= spare_bits) & ~less(rest, part)
+        quotient = add(add(quotient, quotient), widen(fits))
+        return bit - 1, quotient, where(fits, subtract(rest, part), rest)
+
+    start = spare_bits.max(initial=-1), jax.tree.map(jnp.zeros_like, value), value
+    return lax.while_loop(lambda state: state[0] >= 0, next_bit, start)[1:]
 
 
 def bit_length(value: Wide) -> Array:
@@ -32,3 +101,9 @@ def split_bits(value: Wide, bits: Array) -> tuple[Array, Array]:
 def join_bits(upper: Array, lower: Array, bits: Array) -> Wide:
     """The inverse of `split_bits`."""
     return Wide(upper >> 32 - bits, upper << bits | lower)
+
+
+def _shift_left(value: Wide, bits: Array) -> Wide:
+    # XLA gives zero for a shift past the word, which the wrapped differences rely on.
+    high = value.high << bits | value.low >> 32 - bits | value.low << bits - 32
+    return Wide(high, value.low << bits)

@@ -1,0 +1,267 @@
+"""The stream interface, and the batching that every stream shares."""
+
+import abc
+import hashlib
+import numbers
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsample import _bits, _wide
+from jaxsample._bits import Purpose, Seed
+from jaxsample._inputs import MAX_ITEMS, in_range, read_count
+from jaxsample._rows import varying_like
+from jaxsample._wide import Wide
+from jaxsample.streams import _settings
+from jaxsample.streams._settings import Setting, Settings
+
+MAX_LENGTH = 2**62
+MAX_EPOCH = 2**32 - 1
+
+
+class Batch(NamedTuple):
+    """One step of a stream.
+
+    Attributes:
+        indices: int32, `[batch_size]`, or `[num_replicas, batch_size]` for all ranks.
+        mask: False where an index only pads the end of an epoch. Padding holds valid indices.
+        keys: A PRNG key for each item, fixed by its epoch and position.
+        settings: A value for each setting that was asked for, equal on all ranks.
+    """
+
+    indices: Array
+    mask: Array
+    keys: Array
+    settings: dict[str, Array]
+
+
+class Stream(abc.ABC):
+    """An order of indices for each epoch, as a pure function of (seed, epoch, position).
+
+    A stream is a frozen pytree. To write one, call `super().__init__` and define `at`; also
+    define `prepare` if an epoch needs work up front. Attributes are pytree children, apart from
+    those named in `static`.
+
+    Args:
+        key: A PRNG key, or any Python integer. A seed s below 2**64 is the Threefry key of s.
+        length: The number of positions in an epoch, up to 2**62.
+    """
+
+    static: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, key: Array | int, length: int) -> None:
+        self._seed = read_seed(key)
+        self._length = _wide.from_int(read_count(length, "length", 1, MAX_LENGTH))
+
+    def prepare(self, epoch: Array, key: Array) -> Any:
+        """What `at` needs for one epoch. By default that is `key`, the epoch's own PRNG key."""
+        return key
+
+    @abc.abstractmethod
+    def at(self, prepared: Any, position: Wide) -> Array | Wide:
+        """The index at each position below `length`, in traceable code.
+
+        `position.low` is the whole position in a stream of up to 2**32. Return int32, or `Wide`
+        for indices that int32 cannot hold.
+        """
+
+    @property
+    def length(self) -> int:
+        """The number of positions in an epoch."""
+        return _wide.to_int(self._length)
+
+    def steps_per_epoch(
+        self, batch_size: int, num_replicas: int = 1, drop_last: bool = False
+    ) -> int:
+        """How many steps of `batch` make one epoch."""
+        steps, rest = divmod(self.length, _Layout.read(batch_size, num_replicas).span)
+        return steps + (rest > 0 and not drop_last)
+
+    def batch(
+        self,
+        step: Array | int,
+        batch_size: int,
+        *,
+        num_replicas: int | None = None,
+        rank: Array | int | None = None,
+        drop_last: bool = False,
+        endless: bool = False,
+        settings: Mapping[str, Setting] | None = None,
+    ) -> Batch:
+        """The batch for a training step, which counts on from one epoch into the next.
+
+        Args:
+            step: Below 2**32, and may be traced. A negative traced step is masked out.
+            batch_size: Items for each rank.
+            num_replicas: Ranks that share the order. Rank r takes positions r, r + world, ...
+            rank: One rank, which may be traced. By default, all of them.
+            drop_last: Skip an epoch's last step if it would need padding.
+            endless: Fill an epoch's last step from the next epoch, so that nothing is padding.
+            settings: Values to draw once for the step, by name.
+
+        Examples:
+            >>> js.streams.Sequential(5).batch(1, 3)[:2]
+            (Array([3, 4, 0], dtype=int32), Array([ True,  True, False], dtype=bool))
+        """
+        layout = _Layout.read(batch_size, num_replicas, drop_last, endless)
+        if not isinstance(step, Array):
+            step = np.uint32(read_count(step, "step", 0, 2**32 - 1))  # type: ignore[assignment]
+        if rank is not None and num_replicas is None:
+            raise TypeError("rank needs num_replicas")
+        if rank is not None and not isinstance(rank, jax.core.Tracer):
+            rank = read_count(rank, "rank", 0, layout.replicas - 1)
+        known_length = not isinstance(self._length.low, jax.core.Tracer)
+        if drop_last and not endless and known_length and self.length < layout.span:
+            raise ValueError(f"drop_last leaves no step: {self.length} items, {layout.span} a step")
+        rank = 0 if num_replicas is None else rank
+        batch = _batch(self, step, rank, layout, _settings.read_settings(settings or {}))
+        return batch._replace(settings=_settings.look_up_options(settings or {}, batch.settings))
+
+    def epoch(self, epoch: Array | int) -> "Stream":
+        """One epoch with `prepare` already done, as a stream that repeats it."""
+        if not isinstance(epoch, Array):
+            epoch = _bits.as_word(np.uint32(read_count(epoch, "epoch", 0, MAX_EPOCH)))
+        return _one_epoch(self, epoch)
+
+    def _open(self, epoch: Array) -> tuple[Seed, Any]:
+        """The epoch's seed, and what `prepare` makes of it."""
+        seed = self._epoch_seed(epoch)
+        return seed, self.prepare(_bits.as_word(epoch), _settings.as_keys(Wide(*seed)))
+
+    def _epoch_seed(self, epoch: Array) -> Seed:
+        return _bits.derive(self._seed, Purpose.EPOCH, epoch)
+
+    def _with(self, **attributes: Any) -> Self:
+        return self._assemble(vars(self) | attributes)
+
+    @classmethod
+    def _assemble(cls, attributes: dict[str, Any]) -> Self:
+        stream = object.__new__(cls)
+        vars(stream).update(attributes)
+        return stream
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):
+            raise AttributeError(f"a stream is frozen: cannot assign to {name}")
+        super().__setattr__(name, value)
+
+    def __init_subclass__(cls) -> None:
+        def flatten(stream: Stream) -> tuple[list[Any], Any]:
+            children = {k: v for k, v in vars(stream).items() if k not in cls.static}
+            static = tuple((name, getattr(stream, name)) for name in cls.static)
+            return list(children.values()), (tuple(children), static)
+
+        def unflatten(layout: Any, children: Any) -> Stream:
+            return cls._assemble(dict(zip(layout[0], children, strict=True)) | dict(layout[1]))
+
+        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+
+
+class _OneEpoch(Stream):
+    def __init__(self, stream: Stream, epoch: Array) -> None:
+        self._seed, self._prepared = stream._open(epoch)
+        self._length, self._stream = stream._length, stream
+
+    def _epoch_seed(self, epoch: Array) -> Seed:
+        return self._seed
+
+    def prepare(self, epoch: Array, key: Array) -> Any:
+        return self._prepared
+
+    def at(self, prepared: Any, position: Wide) -> Array | Wide:
+        return self._stream.at(prepared, position)
+
+
+@jax.jit
+def _one_epoch(stream: Stream, epoch: Array) -> Stream:
+    return _OneEpoch(stream, epoch)
+
+
+def read_seed(key: Array | int) -> Seed:
+    if isinstance(key, Array) or np.ndim(key):
+        return _bits.seed_of(key)  # type: ignore[arg-type]
+    if not isinstance(key, numbers.Integral):
+        raise TypeError(f"a seed must be an integer or a PRNG key, got {key!r}")
+    seed = int(key)
+    if not 0 <= seed < 2**64:
+        seed = int.from_bytes(hashlib.sha256(hex(seed).encode()).digest()[:8])
+    return Seed(*_wide.from_int(seed))
+
+
+class _Layout(NamedTuple):
+    batch_size: int
+    replicas: int
+    drop_last: bool
+    endless: bool
+
+    @classmethod
+    def read(
+        cls, batch_size: int, replicas: int | None, drop_last: bool = False, endless: bool = False
+    ) -> "_Layout":
+        replicas = 1 if replicas is None else read_count(replicas, "num_replicas", 1)
+        batch_size = read_count(batch_size, "batch_size", 1, MAX_ITEMS // replicas)
+        return cls(batch_size, replicas, bool(drop_last), bool(endless))
+
+    @property
+    def span(self) -> int:
+        return self.batch_size * self.replicas
+
+
+@jax.jit(static_argnames=("layout", "settings"))
+def _batch(
+    stream: Stream, step: Array, rank: Array | None, layout: _Layout, settings: Settings
+) -> Batch:
+    if step.shape or step.dtype.kind not in "iu":
+        raise TypeError(f"step must be one integer, got {step.dtype}{list(step.shape)}")
+    ranks = lax.iota(np.int32, layout.replicas)[:, None] if rank is None else rank
+    offsets = _wide.widen(
+        _bits.counters((layout.batch_size,)) * layout.replicas + _bits.as_word(ranks)
+    )
+    is_real = (step >= 0) & (step == _bits.as_word(step)) & in_range(ranks, layout.replicas)
+    length = stream._length
+    epoch, step_in_epoch = _split_step(step, length, layout)
+    laps, position = _wide.divide(
+        _wide.add(_wide.times(step_in_epoch, layout.span), offsets), length
+    )
+    if layout.endless:
+        mask = laps.high == 0
+        indices, seeds = _read_across_epochs(stream, laps.low, position)
+    else:
+        mask = laps.low == 0
+        indices, seeds = _read(stream, epoch, position)
+    drawn = _settings.draw_settings(stream._epoch_seed(epoch), settings, step_in_epoch)
+    return Batch(indices, mask & is_real, _settings.as_keys(seeds), drawn)
+
+
+def _split_step(step: Array, length: Wide, layout: _Layout) -> tuple[Array, Wide]:
+    """The epoch, and the step within it. An endless run is all one epoch."""
+    if layout.endless:
+        return _bits.as_word(0), _wide.widen(step)
+    span, spare = _wide.widen(layout.span), _wide.widen(0 if layout.drop_last else layout.span - 1)
+    steps, _ = _wide.divide(_wide.add(length, spare), span)
+    steps = _wide.where(_wide.less(length, span), _wide.widen(1), steps)
+    epoch, step_in_epoch = _wide.divide(_wide.widen(step), steps)
+    return epoch.low, step_in_epoch
+
+
+def _read(stream: Stream, epoch: Array, position: Wide) -> tuple[Array, Wide]:
+    seed, prepared = stream._open(epoch)
+    indices = stream.at(prepared, position)
+    if isinstance(indices, Wide):
+        raise ValueError(f"JAX indices are int32: read over {MAX_ITEMS} items through torch_compat")
+    return indices.astype(np.int32), _settings.item_seeds(seed, position)
+
+
+def _read_across_epochs(stream: Stream, epochs: Array, position: Wide) -> tuple[Array, Wide]:
+    def read_one(number: Array, found: tuple[Array, Wide]) -> tuple[Array, Wide]:
+        fresh = _read(stream, first + number, position)
+        return jax.tree.map(lambda a, b: jnp.where(epochs == first + number, a, b), fresh, found)
+
+    first, last = epochs.ravel()[0], epochs.ravel()[-1]
+    blank = varying_like(jnp.zeros_like(epochs), stream)
+    start = blank.astype(np.int32), Wide(blank, blank)
+    return lax.fori_loop(np.uint32(0), last - first + 1, read_one, start)

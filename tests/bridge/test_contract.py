@@ -1,0 +1,210 @@
+"""What every sampler promises: len, sharding, epochs, resume and pickling."""
+
+import copy
+import io
+import itertools
+import json
+import pickle
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils import data
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from tests.bridge.samplers import SAMPLERS, SIZE, interleave, order
+
+pytestmark = [
+    pytest.mark.parametrize("make", SAMPLERS.values(), ids=SAMPLERS),
+    # Other tests in this process start JAX's backends; test_guest.py checks for the warning.
+    pytest.mark.filterwarnings("ignore:os.fork", "ignore:.*set_vital"),
+]
+ranks, batch_sizes = st.integers(1, 5) | st.just(SIZE + 9), st.integers(1, 60)
+
+
+def take(iterable, count):
+    return list(itertools.islice(iterable, count))
+
+
+def flatten(batches):
+    return [item for batch in batches for item in batch]
+
+
+class Echo(data.Dataset):
+    def __getitem__(self, item):
+        return item
+
+
+@settings(max_examples=10)
+@given(world=ranks, pad=st.booleans(), batch_size=batch_sizes, drop_last=st.booleans())
+def test_ranks_split_one_order_and_len_is_exact(make, world, pad, batch_size, drop_last):
+    sampler, shares = make(), []
+    for rank in range(world):
+        shard = sampler.shard(world, rank, pad=pad)
+        assert isinstance(shard, data.DistributedSampler)
+        length, share = len(shard), list(shard)
+        assert length == len(share)
+        shares.append(share)
+        batches = sampler.batched(batch_size, drop_last).shard(world, rank, pad=pad)
+        expected = list(data.BatchSampler(share, batch_size, drop_last))
+        assert len(batches) == len(expected)
+        assert list(batches) == expected
+    total = -(-SIZE // world) * world if pad else SIZE
+    assert interleave(shares) == take(itertools.cycle(order(make)), total)
+
+
+@settings(max_examples=10)
+@given(
+    before=st.tuples(st.integers(1, 4), batch_sizes),
+    after=st.tuples(ranks, batch_sizes),
+    steps=st.integers(0, 9),
+)
+def test_resume_with_other_ranks_and_another_batch_size(make, before, after, steps):
+    def iterators(world, batch_size, epoch):
+        shards = [make().shard(world, rank, pad=False) for rank in range(world)]
+        for shard in shards:
+            shard.set_epoch(epoch)
+        return shards, [iter(shard.batched(batch_size)) for shard in shards]
+
+    _, first = iterators(*before, epoch=2)
+    seen = interleave([flatten(take(iterator, steps)) for iterator in first])
+    shards, second = iterators(*after, epoch=0)
+    for iterator in second:
+        iterator.load_state_dict(json.loads(json.dumps(first[0].state_dict())))
+    assert seen + interleave([flatten(iterator) for iterator in second]) == order(make, 2)
+    assert list(shards[0]) == order(make, 3)[:: after[0]]
+
+
+def test_each_pass_takes_the_next_epoch(make):
+    for sampler in make(), make().shard(1, 0):
+        iter(sampler)
+        assert list(sampler) == order(make, 0)
+        assert take(sampler, len(sampler)) == order(make, 1) != order(make, 0)
+        assert list(sampler) == order(make, 2)
+
+
+def test_an_abandoned_pass_moves_on_only_if_no_rank_can_fall_out_of_step(make):
+    alone, sharded, chosen = make(), make().shard(2, 0), make()
+    chosen.set_epoch(4)
+    for sampler in alone, sharded, chosen:
+        next(iter(sampler))
+    assert list(alone) == order(make, 1)
+    assert list(sharded) == order(make, 0)[::2]
+    assert list(chosen) == order(make, 4)
+
+
+def test_the_epoch_is_bound_at_the_first_item(make):
+    sampler = make()
+    iterator = iter(sampler)
+    sampler.set_epoch(3)
+    first = next(iterator)
+    sampler.set_epoch(7)
+    assert [first, *iterator] == order(make, 3)
+    assert list(sampler) == order(make, 7)
+
+
+def test_seek(make):
+    batches = make().batched(10)
+    batches.seek(2, 25)
+    batches.sampler.set_epoch(2)
+    assert len(batches) == 3
+    iterator = iter(batches)
+    first = next(iterator)
+    assert len(batches) == 3
+    assert first + flatten(iterator) == order(make, 2)[25:]
+    assert len(batches) == 6
+    assert flatten(batches) == order(make, 3)
+
+
+def test_endless(make):
+    expected = flatten(order(make, epoch) for epoch in range(4))
+    sampler = make().endless().shard(3, 1)
+    with pytest.raises(TypeError, match="endless"):
+        len(sampler)
+    first = take(sampler, 25)
+    sampler.set_epoch(0)
+    iterator = iter(sampler.batched(4))
+    assert first + flatten(take(iterator, 5)) == expected[1::3][:45]
+    resumed = iter(make().endless())
+    resumed.load_state_dict(iterator.state_dict())
+    assert take(resumed, 50) == expected[135:185]
+    assert take(pickle.loads(pickle.dumps(sampler)), 9) == expected[1::3][45:54]
+    sampler.set_epoch(1)
+    assert take(sampler, 15) not in (expected[1::3][:15], order(make, 1)[1::3][:15])
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda s: pickle.loads(pickle.dumps(s))])
+def test_copies(make, clone):
+    for sampler in make(), make().shard(2, 1), make().shard(2, 1).batched(4):
+        list(sampler)
+        copied = clone(sampler)
+        assert type(copied) is type(sampler)
+        assert list(copied) == list(sampler)
+
+
+def test_a_refused_state_changes_nothing(make):
+    other = iter(make(seed=1))
+    next(other)
+    iterator = iter(make())
+    first = take(iterator, 5)
+    state = iterator.state_dict()
+    for bad, text in [
+        (other.state_dict(), "seed"),
+        (state | {"version": 99}, "version"),
+        (state | {"consumed": 6}, "checksum"),
+        (state | {"epoch": "0"}, "epoch"),
+        ({name: state[name] for name in state if name != "consumed"}, "consumed"),
+        (iter(make().endless()).state_dict(), "endless"),
+        (None, "dict"),
+    ]:
+        with pytest.raises(ValueError, match=text):
+            iterator.load_state_dict(bad)
+    assert first + list(iterator) == order(make)
+
+
+def test_loading_rewinds_a_running_iterator(make):
+    iterator = iter(make())
+    take(iterator, 3)
+    state = iterator.state_dict()
+    take(iterator, 20)
+    iterator.load_state_dict(state)
+    assert list(iterator) == order(make)[3:]
+    with pytest.raises(RuntimeError, match="exhausted"):
+        iterator.load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    "workers", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
+)
+def test_dataloader(make, workers):
+    for given_as in {"sampler": make(), "batch_size": 8}, {"batch_sampler": make().batched(8)}:
+        loader = data.DataLoader(Echo(), collate_fn=list, **given_as, **workers)
+        for epoch in range(2):
+            length, batches = len(loader), list(loader)
+            assert length == len(batches)
+            assert flatten(batches) == order(make, epoch)
+
+
+@pytest.mark.parametrize(("workers", "batched"), [(0, False), (0, True), (2, False), (2, True)])
+def test_stateful_dataloader_resumes_in_a_later_epoch(make, workers, batched):
+    def loader():
+        given_as = (
+            {"batch_sampler": make().batched(4)}
+            if batched
+            else {"sampler": make(), "batch_size": 4}
+        )
+        return StatefulDataLoader(Echo(), collate_fn=list, num_workers=workers, **given_as)
+
+    def reloaded(source):
+        torch.save(source.state_dict(), file := io.BytesIO())
+        fresh = loader()
+        fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+        return fresh
+
+    first = loader()
+    list(first)
+    seen = flatten(take(first, 3))
+    second = reloaded(first)
+    assert seen + flatten(second) == order(make, 1)
+    assert flatten(reloaded(second)) == flatten(second) == order(make, 2)

@@ -1,0 +1,38 @@
+"""jaxsample's samplers as torch Samplers and tensor functions."""
+
+try:
+    import torch  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "torch_compat needs torch: install jaxsample with its extra, jaxsample[torch]", name="torch"
+    ) from error
+
+from jaxsample.streams import Integers, OneOf, Reals
+from torch_compat._basic import (
+    DistributedSampler,
+    RandomSampler,
+    StreamSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+from torch_compat._dlpack import to_jax, to_torch
+from torch_compat._multinomial import multinomial
+from torch_compat._sampler import BatchSampler, Sampler
+from torch_compat._units import Item
+
+__all__ = [
+    "BatchSampler",
+    "DistributedSampler",
+    "Integers",
+    "Item",
+    "OneOf",
+    "RandomSampler",
+    "Reals",
+    "Sampler",
+    "StreamSampler",
+    "SubsetRandomSampler",
+    "WeightedRandomSampler",
+    "multinomial",
+    "to_jax",
+    "to_torch",
+]

@@ -1,0 +1,175 @@
+"""One pass over a sampler: the iterator, and where it stands."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, MutableSequence
+from typing import Any, NamedTuple, Protocol, cast
+
+from torch_compat._state import State
+from torch_compat._units import Batching
+
+
+@dataclasses.dataclass(eq=False)
+class Cursor:
+    """Where a pass starts."""
+
+    epoch: int = 0
+    consumed: int = 0  # items over all ranks
+    is_chosen: bool = False  # by set_epoch, so it holds until a pass over it has ended
+
+
+class Share(NamedTuple):
+    """A rank's part of the order."""
+
+    replicas: int = 1
+    rank: int = 0
+    pad: bool = False
+    drop: bool = False
+
+    def count(self, remaining: int) -> int:
+        """This rank's items among the last `remaining` positions."""
+        rounds, rest = divmod(remaining, self.replicas)
+        return rounds + (not self.drop and rest > (0 if self.pad else self.rank))
+
+
+class Source(Protocol):
+    """An epoch's items, for one pass."""
+
+    @property
+    def block(self) -> int:
+        """How many items to compute at a time."""
+
+    def read(self, consumed: int, count: int, batching: Batching | None) -> MutableSequence[Any]:
+        """This rank's next `count` items, singly or in batches."""
+
+
+class Owner(Protocol):
+    """What a pass needs of its sampler."""
+
+    _share: Share
+
+    def _upcoming(self) -> Cursor: ...
+    def _begin(self, progress: "Progress", loaded: Cursor | None) -> tuple[Cursor, Cursor]: ...
+    def _end(self, cursor: Cursor) -> None: ...
+    def _limit(self) -> int | None: ...
+    def _source(self, epoch: int) -> Source: ...
+    def _save(self, epoch: int, consumed: int) -> State: ...
+    def _restore(self, state: State) -> Cursor: ...
+
+
+class Progress:
+    """Hands a pass its units in blocks, and counts those that were taken."""
+
+    def __init__(self, owner: Owner, batching: Batching | None) -> None:
+        self._owner, self._batching = owner, batching
+        self._unit = batching.size if batching else 1
+        self.start: Cursor | None = None
+        self.has_ended = self.is_closed = self.is_dropped = False
+        self._block: MutableSequence[Any] = []
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self._handed = 0
+        del self._block[:]  # in place, so that the chain that reads it moves on
+        self._unread: Iterator[Any] = iter(self._block)
+        self._source: Source | None = None
+
+    def begin(self, loaded: Cursor | None = None) -> None:
+        self.start, self.cursor = self._owner._begin(self, loaded)
+        self._rewind()
+        self.has_ended = False
+        self._limit = self._owner._limit()
+        if loaded and self._total() == 0:
+            self._finish()
+
+    def running_from(self) -> Cursor | None:
+        return None if self.has_ended or self.is_dropped else self.start
+
+    def place(self) -> tuple[int, int]:
+        """The epoch, and the items that all ranks together have taken from it."""
+        if self.start is None:
+            upcoming = self._owner._upcoming()
+            return upcoming.epoch, upcoming.consumed
+        # The pickled form of a sequence's iterator holds its index, unless it is exhausted.
+        index: Any = self._unread.__reduce__()[2:]
+        consumed = self._consumed(self._handed - (len(self._block) - index[0] if index else 0))
+        return self.start.epoch, consumed if self._limit is None else min(consumed, self._limit)
+
+    def state_dict(self) -> State:
+        return self._owner._save(*self.place())
+
+    def load_state_dict(self, state: State) -> None:
+        if self.is_closed:
+            raise RuntimeError("this iterator is exhausted: load the state into a new one")
+        self.begin(self._owner._restore(state))
+
+    def __iter__(self) -> "Progress":
+        return self
+
+    def __next__(self) -> Iterator[Any]:
+        if self.start is None:
+            self.begin()
+        assert self.start is not None
+        total = self._total()
+        if self._handed == total:
+            self._finish()
+            self.is_closed = True
+            raise StopIteration
+        self._source = self._source or self._owner._source(self.start.epoch)
+        units = max(self._source.block // self._unit, 1)
+        count = units * self._unit
+        if total is not None:
+            # The last unit comes alone and ends the pass, as a loop over len() asks for no more.
+            units = max(min(units, total - self._handed - 1), 1)
+            count = min(units * self._unit, self._items() - self._handed * self._unit)
+        self._block = self._source.read(self._consumed(self._handed), count, self._batching)
+        self._unread = iter(self._block)
+        self._handed += units
+        if self._handed == total and total > 1:
+            self._finish()
+        return self._unread
+
+    def _consumed(self, units: int) -> int:
+        assert self.start is not None
+        return self.start.consumed + units * self._unit * self._owner._share.replicas
+
+    def _items(self) -> int:
+        assert self._limit is not None
+        return self._owner._share.count(self._limit - self._consumed(0))
+
+    def _total(self) -> int | None:
+        if self._limit is None:
+            return None
+        return self._batching.count(self._items()) if self._batching else self._items()
+
+    def _finish(self) -> None:
+        self.has_ended = True
+        self._owner._end(self.cursor)
+
+
+class Pass(itertools.chain):  # a chain, so that no Python frame runs for an index
+    """An iterator over one pass, whose state can be saved and loaded in O(1)."""
+
+    _progress: Progress
+
+    @classmethod
+    def over(cls, owner: Owner, batching: Batching | None) -> "Pass":
+        progress = Progress(owner, batching)
+        iterator = cast("Pass", cls.from_iterable(progress))
+        iterator._progress = progress
+        return iterator
+
+    def state_dict(self) -> State:
+        """Where this pass stands, as plain Python values that are the same on every rank."""
+        return self._progress.state_dict()
+
+    def load_state_dict(self, state: State) -> None:
+        """Go on from `state`, with any number of ranks and any batch size.
+
+        A damaged state, or one from another configuration, raises a `ValueError` that names the
+        field, and changes nothing.
+        """
+        self._progress.load_state_dict(state)
+
+    def __del__(self) -> None:
+        self._progress.is_dropped = True

@@ -1,0 +1,142 @@
+"""Reading a stream into NumPy arrays, a chunk at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsample import _bits, _wide
+from jaxsample._bits import Purpose, Seed
+from jaxsample._wide import Wide
+from jaxsample.streams import Stream, _settings
+from jaxsample.streams._base import MAX_EPOCH
+from torch_compat._runtime import on_cpu
+
+CHUNK = 2**15  # one size, so that nothing compiles twice
+_PIECE = 2**11  # a chunk is filled only as far as needed, a piece at a time
+
+
+class Reader:
+    """One rank's view of one pass: every `stride`-th position of an epoch.
+
+    Past the epoch's end a finite pass wraps round, which is its padding. An endless pass goes on
+    through the stream's epochs, and its own `epoch` chooses an unrelated series of those.
+    """
+
+    def __init__(self, stream: Stream, epoch: int, stride: int, endless: bool) -> None:
+        self._length, self._stride, self._endless = stream.length, stride, endless
+        self._epoch = 0 if endless else epoch
+        self._opened: tuple[int, Any] = -1, None
+        self._ahead: dict[tuple[Any, int], Any] = {}
+        with on_cpu():
+            if endless and epoch:
+                stream = stream._with(_seed=_series_seed(stream._seed, np.uint32(epoch)))
+            self._stream = jax.device_put(stream)
+
+    def indices(self, first: int, count: int) -> np.ndarray:
+        return self._read(_indices, first, count)
+
+    def seeds(self, first: int, count: int) -> np.ndarray:
+        return self._read(_seeds, first, count)
+
+    def settings(self, settings: _settings.Settings, first: int, count: int) -> dict[str, list]:
+        """The values for `count` steps in a row."""
+        with on_cpu():
+            chunks = [
+                _draw_settings(
+                    self._stream, np.uint32(self._epoch), _words(step, 1, _PIECE), settings
+                )
+                for step in range(first, first + count, _PIECE)
+            ]
+        return {
+            name: np.concatenate([chunk[name] for chunk in chunks])[:count].tolist()
+            for name, _ in settings
+        }
+
+    def _read(self, kernel: Callable[..., Any], first: int, count: int) -> np.ndarray:
+        parts = []
+        while count:
+            lap, position = divmod(first, self._length)
+            run = min(count, self._run_from(position))
+            with on_cpu():
+                opened = self._open(lap if self._endless else self._epoch)
+                chunk = self._ahead.pop((kernel, first), None)
+                if chunk is None:
+                    chunk = self._compute(kernel, opened, position)
+                first, position = first + run * self._stride, position + run * self._stride
+                if position < self._length:  # XLA works on while Python hands this chunk out
+                    self._ahead[kernel, first] = self._compute(kernel, opened, position)
+            if isinstance(chunk, Wide):
+                chunk = np.asarray(chunk.high).astype(np.int64) << 32 | np.asarray(chunk.low)
+            parts.append(np.asarray(chunk)[:run])
+            count -= run
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def _run_from(self, position: int) -> int:
+        return min(CHUNK, -((position - self._length) // self._stride))
+
+    def _compute(self, kernel: Callable[..., Any], opened: Any, position: int) -> Any:
+        run = _words(position, self._stride, self._run_from(position))
+        return _read_chunk(kernel, self._stream, opened, run)
+
+    def _open(self, epoch: int) -> Any:
+        if epoch > MAX_EPOCH:
+            raise OverflowError(f"an endless stream ends after {MAX_EPOCH + 1} epochs")
+        if self._opened[0] != epoch:
+            self._opened = epoch, _open(self._stream, np.uint32(epoch))
+        return self._opened[1]
+
+
+def _words(first: int, stride: int, count: int) -> np.ndarray:
+    """An arithmetic progression, packed so that it crosses to JAX as one argument."""
+    return np.array([*divmod(first, 2**32), stride, count], np.uint32)
+
+
+def _progression(words: Array, piece: Array | int) -> Wide:
+    steps = _bits.counters((_PIECE,)) + _bits.as_word(piece) * _PIECE
+    return _wide.add(
+        Wide(words[0], words[1]), _wide.product(jnp.minimum(steps, words[3] - 1), words[2])
+    )
+
+
+@jax.jit
+def _series_seed(seed: Seed, series: Array) -> Seed:
+    return _bits.derive(seed, Purpose.SERIES, series)
+
+
+@jax.jit
+def _open(stream: Stream, epoch: Array) -> Any:
+    return stream._open(epoch)
+
+
+def _indices(stream: Stream, opened: Any, position: Wide) -> Any:
+    return stream.at(opened[1], position)
+
+
+def _seeds(stream: Stream, opened: Any, position: Wide) -> Wide:
+    return _settings.item_seeds(opened[0], position)
+
+
+@jax.jit(static_argnames="kernel")
+def _read_chunk(kernel: Callable[..., Any], stream: Stream, opened: Any, words: Array) -> Any:
+    @jax.jit  # traced once, for the shapes and the loop
+    def read(piece: Array) -> Any:
+        return kernel(stream, opened, _progression(words, piece))
+
+    def fill(piece: Array, chunk: Any) -> Any:
+        return jax.tree.map(lambda whole, part: whole.at[piece].set(part), chunk, read(piece))
+
+    shapes = jax.eval_shape(read, np.uint32(0))
+    blank = jax.tree.map(lambda part: jnp.zeros((CHUNK // _PIECE, _PIECE), part.dtype), shapes)
+    chunk = lax.fori_loop(np.uint32(0), (words[3] - 1) // _PIECE + 1, fill, blank)
+    return jax.tree.map(jnp.ravel, chunk)
+
+
+@jax.jit(static_argnames="settings")
+def _draw_settings(
+    stream: Stream, epoch: Array, words: Array, settings: _settings.Settings
+) -> dict[str, Array]:
+    return _settings.draw_settings(stream._epoch_seed(epoch), settings, _progression(words, 0))

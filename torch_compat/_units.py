@@ -1,0 +1,69 @@
+"""What a pass yields: single indices or batches, and what travels with them."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsample.streams import OneOf, _settings
+from torch_compat._dlpack import to_indices
+from torch_compat._reader import Reader
+
+
+class Item(NamedTuple):
+    """What the dataset gets in place of an index, when settings or seeds were asked for.
+
+    Attributes:
+        index: The index; for tensor batches, the tensor of them.
+        settings: The batch's value of each setting, by name.
+        seed: The item's own seed below 2**63, or the tensor of them; None unless asked for.
+    """
+
+    index: Any
+    settings: dict[str, Any]
+    seed: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Batching:
+    size: int
+    drop_last: bool
+    tensors: bool
+    settings: Mapping[str, _settings.Setting]
+    settings_every: int
+    item_seeds: bool
+
+    def count(self, items: int) -> int:
+        return items // self.size if self.drop_last else -(-items // self.size)
+
+    def make(self, items: np.ndarray, reader: Reader, first: int, step: int) -> list[Any]:
+        """Cut `items` into batches. They start at position `first`, in global batch `step`."""
+        batches = self._cut(items)
+        if not (self.settings or self.item_seeds):
+            return batches
+        settings = self._draw_settings(reader, step, len(batches))
+        seeds = self._cut(reader.seeds(first, len(items))) if self.item_seeds else None
+        if self.tensors:
+            return list(map(Item, batches, settings, seeds or [None] * len(batches)))
+        return [
+            [Item(index, dict(values), seeds and seeds[number][i]) for i, index in enumerate(batch)]
+            for number, (batch, values) in enumerate(zip(batches, settings, strict=True))
+        ]
+
+    def _cut(self, items: np.ndarray) -> list[Any]:
+        if self.tensors:
+            return list(to_indices(items.astype(np.int64)).split(self.size))
+        whole = len(items) - len(items) % self.size
+        batches = items[:whole].reshape(-1, self.size).tolist()
+        return [*batches, items[whole:].tolist()] if whole < len(items) else batches
+
+    def _draw_settings(self, reader: Reader, step: int, count: int) -> list[dict[str, Any]]:
+        draws = [(step + number) // self.settings_every for number in range(count)]
+        drawn = reader.settings(
+            _settings.read_settings(self.settings), draws[0], draws[-1] - draws[0] + 1
+        )
+        for name, kind in self.settings.items():
+            if isinstance(kind, OneOf):
+                drawn[name] = [kind.options[number] for number in drawn[name]]
+        return [{name: drawn[name][draw - draws[0]] for name in drawn} for draw in draws]
