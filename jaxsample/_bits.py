@@ -48,6 +48,12 @@ class Purpose(enum.IntEnum):
     LAP = 0x6A730009
     SETTING = 0x6A73000A
     ITEM = 0x6A73000B
+    ROOT = 0x6A73000C
+    STEP = 0x6A73000D
+    ROW = 0x6A73000E
+    STRATUM = 0x6A73000F
+    WINDOW = 0x6A730010
+    BLEND = 0x6A730011
 
 
 def philox(seed: Seed, counter: Words) -> Words:

@@ -20,6 +20,9 @@ class Fault(enum.IntEnum):
     """What can be wrong with values. Of several, the highest is reported."""
 
     NONE = 0
+    PARTIAL_SUPPORT = enum.auto()
+    NOT_DISTINCT = enum.auto()
+    TOO_MANY_DISTINCT = enum.auto()
     TOO_FEW = enum.auto()
     ZERO_WEIGHTS = enum.auto()
     MASKED_LOGITS = enum.auto()
@@ -34,6 +37,9 @@ class Fault(enum.IntEnum):
 
 
 _MESSAGES = {
+    Fault.PARTIAL_SUPPORT: "exact needs the whole support, but the sample leaves some of it out",
+    Fault.NOT_DISTINCT: "these are not distinct values: log_probs and log_rest do not add up to 1",
+    Fault.TOO_MANY_DISTINCT: "there are more distinct values than size",
     Fault.TOO_FEW: "too few non-zero weights to draw without replacement",
     Fault.ZERO_WEIGHTS: "weights are all zero",
     Fault.MASKED_LOGITS: "logits are all -inf",

@@ -8,6 +8,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from jaxsample.streams import Integers, OneOf, Reals
+from torch_compat import estimators
 from torch_compat._basic import (
     DistributedSampler,
     RandomSampler,
@@ -18,6 +19,15 @@ from torch_compat._basic import (
 from torch_compat._dlpack import to_jax, to_torch
 from torch_compat._multinomial import multinomial
 from torch_compat._sampler import BatchSampler, Sampler
+from torch_compat._subsets import (
+    ancestral_sampling,
+    beam_search,
+    joint_without_replacement,
+    stochastic_beam_search,
+    whole_support,
+    with_replacement,
+    without_replacement,
+)
 from torch_compat._units import Item
 
 __all__ = [
@@ -32,7 +42,15 @@ __all__ = [
     "StreamSampler",
     "SubsetRandomSampler",
     "WeightedRandomSampler",
+    "ancestral_sampling",
+    "beam_search",
+    "estimators",
+    "joint_without_replacement",
     "multinomial",
+    "stochastic_beam_search",
     "to_jax",
     "to_torch",
+    "whole_support",
+    "with_replacement",
+    "without_replacement",
 ]

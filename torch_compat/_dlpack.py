@@ -1,5 +1,6 @@
 """Every crossing between torch and JAX."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array
+
+from torch_compat._runtime import on_cpu
 
 
 def to_jax(tensor: torch.Tensor, *, copy: bool = True) -> Array:
@@ -36,6 +39,33 @@ def to_torch(array: Array, *, copy: bool = True) -> torch.Tensor:
     """
     tensor = torch.from_dlpack(array)
     return tensor.clone() if copy else tensor
+
+
+def call_jax(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Run `function` on pytrees of tensors, which it reads in place and must not keep.
+
+    The results are tensors on the device of the last tensor argument, with indices as int64.
+    """
+    tensors = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, torch.Tensor)]
+    device = tensors[-1].device if tensors else "cpu"
+
+    def back(array: Array) -> torch.Tensor:
+        tensor = to_torch(array, copy=array.dtype != np.int32)
+        return tensor.to(device, torch.int64 if array.dtype == np.int32 else None)
+
+    with on_cpu():
+        return jax.tree.map(back, function(*jax.tree.map(to_host, arguments)))
+
+
+def draw_key(generator: torch.Generator | None) -> torch.Tensor:
+    """The two words of a raw key. torch draws them, so its seeds and `vmap` modes apply."""
+    device = "cpu" if generator is None else generator.device
+    return torch.randint(2**32, (2,), generator=generator, device=device).to(torch.uint32)
+
+
+def as_tensor(values: Any) -> torch.Tensor:
+    """A tensor as it is; anything else at NumPy's precision, where torch's would round."""
+    return values if isinstance(values, torch.Tensor) else torch.tensor(np.array(values))
 
 
 def to_indices(indices: Array | np.ndarray) -> torch.Tensor:

@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 
 import jaxsample as js
 from jaxsample import _race
 from jaxsample._inputs import read_count
 from jaxsample._weights import read_weights
-from torch_compat._dlpack import to_host, to_indices
-from torch_compat._runtime import on_cpu
+from torch_compat._dlpack import as_tensor, call_jax, draw_key
 
 
 def multinomial(
@@ -34,29 +32,21 @@ def multinomial(
         tensor([[1],
                 [0]])
     """
-    if not isinstance(input, torch.Tensor):
-        input = torch.tensor(np.asarray(input))
-    return _draw(input.detach(), draw_key(generator), num_samples, replacement)
-
-
-def draw_key(generator: torch.Generator | None) -> torch.Tensor:
-    """The two words of a raw key. torch draws them, so its seeds and `vmap` modes apply."""
-    device = "cpu" if generator is None else generator.device
-    return torch.randint(2**32, (2,), generator=generator, device=device)
+    return _draw(as_tensor(input).detach(), draw_key(generator), num_samples, replacement)
 
 
 @torch.library.custom_op("jaxsample::multinomial", mutates_args=())
 def _draw(input: torch.Tensor, key: torch.Tensor, count: int, replacement: bool) -> torch.Tensor:
     count = read_count(count, "num_samples", 1)
-    weights, words = to_host(input), to_host(key).astype(np.uint32)
-    with on_cpu():
-        if replacement or count == 1:
-            drawn = js.categorical(words, weights=weights, sample_shape=count)
-            indices = to_indices(drawn).movedim(0, -1)
-        else:
-            rows = read_weights(weights, deep=True)
-            indices = to_indices(_race.checked_draw(words, rows, (count,), check=True))
-    return indices.contiguous().to(input.device)
+
+    def draw(key: Any, weights: Any) -> Any:
+        if is_single_or_replaced:
+            return js.categorical(key, weights=weights, sample_shape=count)
+        return _race.checked_draw(key, read_weights(weights, deep=True), (count,), check=True)
+
+    is_single_or_replaced = replacement or count == 1
+    indices = call_jax(draw, key, input)
+    return indices.movedim(0, -1).contiguous() if is_single_or_replaced else indices
 
 
 @_draw.register_fake

@@ -16,7 +16,7 @@ from jaxsample._inputs import read_count
 from jaxsample.streams import Stream, _settings
 from jaxsample.streams._base import MAX_EPOCH, MAX_LENGTH, read_seed
 from torch_compat import _state, _trainers
-from torch_compat._multinomial import draw_key
+from torch_compat._dlpack import draw_key
 from torch_compat._passes import Cursor, Pass, Progress, Share, Source
 from torch_compat._reader import CHUNK, Reader
 from torch_compat._runtime import on_cpu

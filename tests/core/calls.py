@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 from jax.experimental.sparse import BCOO
+from jax.tree_util import Partial
 
 import jaxsample as js
 
@@ -25,7 +26,26 @@ def sparse_chain_of(weights, check):
     return js.MarkovChain.from_sparse(BCOO((weights, indices), shape=(10, 10)), check=check)
 
 
+def next_logits(matrix, state, token, index):
+    return matrix[token] + state, state + 1
+
+
+def sequences_of(key, weights, check):
+    step = Partial(next_logits, matrix_of(weights))
+    return js.stochastic_beam_search(key, 3, step, jnp.zeros(10), 2, check=check).values
+
+
+def estimate_of(key, weights, check):
+    subset = js.without_replacement(key, 3, weights=weights, check=check)
+    return js.estimators.unordered_set(subset, subset.values, check=check).astype("int32")
+
+
 CALLS = {
+    "beam search": sequences_of,
+    "estimator": estimate_of,
+    "joint": lambda key, w, check: (
+        js.joint_without_replacement(key, 2, logits=w[:9].reshape(3, 3), check=check).values
+    ),
     "categorical": lambda key, w, check: js.categorical(key, logits=w, sample_shape=4, check=check),
     "table": lambda key, w, check: js.AliasTable.build(weights=w, check=check).sample(key, 4),
     "choice": lambda key, w, check: js.choice(key, SIZE, 4),

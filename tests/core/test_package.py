@@ -13,8 +13,8 @@ LAYERS = [
     "_rows _schedule _weights _wide",
     "_select _shuffle _tree",
     "_race _urn",
-    "_alias _categorical _choice _permutation",
-    "_markov _sparse _transition streams",
+    "_alias _categorical _choice _permutation _resample _subsets _sum_tree",
+    "_beam _frontier _markov _segments _sparse _transition estimators streams",
     "__init__",
 ]
 LAYER = {name: number for number, names in enumerate(LAYERS) for name in names.split()}

@@ -1,0 +1,142 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import torch_compat as tc
+from tests.oracles import ordered_probabilities, sequence_codes
+from tests.stats import assert_follows
+
+SLOPES, ROWS = torch.tensor([1, -0.5, 0.2, 2]), 40_000
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def orders_0_to_2(function):
+    theta = torch.full((ROWS, 1), 0.4, requires_grad=True)
+    results = [function(SLOPES * theta, (SLOPES - theta) ** 2)]
+    for _ in range(2):
+        results += torch.autograd.grad(results[-1].sum(), theta, create_graph=True)
+    return torch.stack([result.detach().reshape(-1) for result in results])
+
+
+@pytest.mark.parametrize(
+    ("estimator", "draw"),
+    [
+        (tc.estimators.unordered_set, lambda x: tc.without_replacement(2, logits=x)),
+        (
+            tc.estimators.unordered_set,
+            lambda x: tc.without_replacement(6, weights=x.exp(), allow_short=True),
+        ),
+        (tc.estimators.priority, lambda x: tc.without_replacement(3, logits=x)),
+        (tc.estimators.sum_and_sample, lambda x: tc.without_replacement(2, logits=x.double())),
+        (tc.estimators.leave_one_out, lambda x: tc.with_replacement(2, logits=x)),
+        (tc.estimators.exact, lambda x: tc.whole_support(logits=x)),
+    ],
+)
+def test_unbiased_through_autograd(estimator, draw):
+    def surrogate(logits, costs):
+        sample = draw(logits)
+        return estimator(sample, costs.gather(-1, sample.values))
+
+    found = orders_0_to_2(surrogate)
+    expected = orders_0_to_2(lambda logits, costs: (logits.softmax(-1) * costs).sum(-1))[:, 0]
+    margin = 5 * found.std(1) / ROWS**0.5 + 1e-5
+    assert ((found.mean(1) - expected).abs() < margin).all()
+    assert (margin < 0.1).all()
+
+
+def test_joint_values():
+    log_odds = torch.tensor([0.5, -1.0], requires_grad=True)
+    subset = tc.joint_without_replacement(2, bernoulli_logits=log_odds.expand(ROWS, 2))
+    expected = (
+        torch.distributions.Bernoulli(logits=log_odds).log_prob(subset.values.float()).sum(-1)
+    )
+    torch.testing.assert_close(subset.log_probs, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x.mean(), log_odds) for x in (subset.log_probs, expected))
+    )
+    joint = np.outer([1, np.exp(0.5)], [1, np.exp(-1)]).ravel()
+    assert_follows(
+        sequence_codes(sequence_codes(subset.values, 2), 4), ordered_probabilities(joint, 2)
+    )
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.head = torch.nn.GRUCell(3, 8), torch.nn.Linear(8, 3)
+
+    def forward(self, hidden, tokens, index):
+        hidden = self.cell(torch.eye(3)[tokens], hidden)
+        return self.head(hidden), hidden
+
+    def score(self, sequences):
+        hidden, total = torch.zeros(len(sequences), 8), 0
+        previous = torch.zeros(len(sequences), dtype=torch.int64)
+        for tokens in sequences.T:
+            logits, hidden = self(hidden, previous, None)
+            gained = logits.log_softmax(-1).gather(-1, tokens[:, None])[:, 0]
+            total = total + torch.where(previous == 2, (tokens == 2).log(), gained)
+            previous = tokens
+        return total
+
+
+@pytest.mark.parametrize(
+    "search", [tc.stochastic_beam_search, tc.beam_search, tc.ancestral_sampling]
+)
+def test_searches_drive_a_torch_model(search):
+    model = Model()
+    sample = search(5, model, torch.zeros(8), 4, end_token=2)
+    expected = model.score(sample.values)
+    torch.testing.assert_close(sample.log_probs, expected)
+    parameters = list(model.parameters())
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x.sum(), parameters) for x in (sample.log_probs, expected))
+    )
+
+
+def test_a_wide_beam_gives_the_exact_gradient():
+    model = Model()
+    subset = tc.stochastic_beam_search(20, model, torch.zeros(8), 3, end_token=2)
+    everything = torch.tensor(list(itertools.product(range(3), repeat=3)))
+    found = tc.estimators.unordered_set(subset, subset.values.sum(-1))
+    expected = (model.score(everything).exp() * everything.sum(-1)).sum()
+    assert subset.mask.sum() == 15
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x, model.head.weight) for x in (found, expected))
+    )
+    mean = tc.estimators.average(tc.estimators.weights(subset), {"sum": subset.values.sum(-1)})
+    torch.testing.assert_close(mean["sum"], expected)
+
+
+def test_an_opaque_state_needs_reorder():
+    class Cache:
+        hidden = torch.zeros(4, 8)
+
+    def step(cache, tokens, index):
+        logits, cache.hidden = model(cache.hidden, tokens, index)
+        return logits, cache
+
+    def reorder(cache, parents):
+        cache.hidden = cache.hidden[parents]
+        return cache
+
+    model = Model()
+    subset = tc.stochastic_beam_search(4, step, Cache(), 5, end_token=2, reorder=reorder)
+    torch.testing.assert_close(subset.log_probs, model.score(subset.values))
+    with pytest.raises(TypeError, match="reorder="):
+        tc.stochastic_beam_search(4, step, Cache(), 5)
+
+
+def test_errors():
+    with pytest.raises(TypeError, match="biased"):
+        tc.estimators.unordered_set(tc.with_replacement(2, logits=SLOPES), [1, 2])
+    with pytest.raises(ValueError, match="NaN at step 1"):
+        tc.stochastic_beam_search(
+            2, lambda s, t, index: (torch.zeros(2, 3) / (1 - index), s), None, 3
+        )

@@ -1,0 +1,58 @@
+"""`jaxsample.estimators` on tensors, with derivatives of any order through torch's autograd."""
+
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+
+from jaxsample._checks import enforce
+from jaxsample.estimators import _rules, _tools
+from jaxsample.estimators._rules import Sample
+from jaxsample.estimators._surrogates import Estimators
+from torch_compat._dlpack import call_jax
+
+__all__ = [
+    "average",
+    "exact",
+    "leave_one_out",
+    "priority",
+    "sum_and_sample",
+    "unordered_set",
+    "weights",
+]
+
+
+def weights(
+    sample: Sample, estimator: str = "unordered_set", *, check: bool = True
+) -> torch.Tensor:
+    """The weight that an estimator gives each value, for `average`. They carry no gradient."""
+    _rules.require_kind(estimator, sample)
+    return _terms(estimator, sample, sample.log_probs, False, check)[0]
+
+
+def average(weights: torch.Tensor, values: Any) -> Any:
+    """The Monte Carlo estimate of each `[*batch, k, ...]` tensor in the pytree `values`."""
+    return _pytree.tree_map(lambda leaf: _tools.weighted_sum(torch, weights, leaf), values)
+
+
+def _terms(name: str, sample: Sample, costs: torch.Tensor, baseline: bool, check: bool) -> Any:
+    def compute(sample: Sample, costs: Any) -> Any:
+        return enforce(_rules.terms(name, sample, costs, bool(baseline)), check)
+
+    return call_jax(compute, sample._replace(values=None), costs)
+
+
+def _evaluate(name: str, sample: Sample, costs: Any, baseline: bool, check: bool) -> torch.Tensor:
+    _rules.require_kind(name, sample)
+    costs = torch.as_tensor(costs, device=sample.log_probs.device)
+    costs = costs.to(torch.promote_types(costs.dtype, sample.log_probs.dtype))
+    terms = _terms(name, sample, costs, baseline, check)
+    return _rules.surrogate(torch, torch.detach, sample, costs, terms)
+
+
+_estimators = Estimators(_evaluate)
+unordered_set = _estimators.unordered_set
+priority = _estimators.priority
+sum_and_sample = _estimators.sum_and_sample
+leave_one_out = _estimators.leave_one_out
+exact = _estimators.exact
