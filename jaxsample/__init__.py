@@ -12,6 +12,8 @@ from jaxsample._categorical import categorical
 from jaxsample._choice import choice
 from jaxsample._markov import MarkovChain
 from jaxsample._permutation import permutation, permuted
+from jaxsample._resample import resample
+from jaxsample._segments import Segments, gather_segments, sample_segments
 from jaxsample._subsets import (
     Beam,
     Draws,
@@ -20,6 +22,7 @@ from jaxsample._subsets import (
     with_replacement,
     without_replacement,
 )
+from jaxsample._sum_tree import SumTree
 from jaxsample._transition import transition
 
 __all__ = [
@@ -27,15 +30,20 @@ __all__ = [
     "Beam",
     "Draws",
     "MarkovChain",
+    "Segments",
     "Subset",
+    "SumTree",
     "ancestral_sampling",
     "beam_search",
     "categorical",
     "choice",
     "estimators",
+    "gather_segments",
     "joint_without_replacement",
     "permutation",
     "permuted",
+    "resample",
+    "sample_segments",
     "stochastic_beam_search",
     "streams",
     "transition",

@@ -31,6 +31,9 @@ class Fault(enum.IntEnum):
     INFINITE_LOGIT = enum.auto()
     NAN_WEIGHT = enum.auto()
     NAN_LOGIT = enum.auto()
+    SHORT_DATA = enum.auto()
+    NO_WINDOW = enum.auto()
+    LENGTH_RANGE = enum.auto()
     INDEX_RANGE = enum.auto()
     ACTION_RANGE = enum.auto()
     STATE_RANGE = enum.auto()
@@ -48,6 +51,9 @@ _MESSAGES = {
     Fault.INFINITE_LOGIT: "a logit is +inf",
     Fault.NAN_WEIGHT: "a weight is NaN",
     Fault.NAN_LOGIT: "a logit is NaN",
+    Fault.SHORT_DATA: "the data holds fewer steps than the lengths add up to",
+    Fault.NO_WINDOW: "no episode can be drawn: each is empty, too short, or has zero weight",
+    Fault.LENGTH_RANGE: "an episode's length is out of range",
     Fault.INDEX_RANGE: "an index is out of range",
     Fault.ACTION_RANGE: "an action is out of range",
     Fault.STATE_RANGE: "a state is out of range",

@@ -116,13 +116,19 @@ def choose(masses: Sequence[Array], words: Words) -> Array:
     Each fork has its own upper word and all share the lower one. That word decides a fork only
     once in 2**32 draws, so sharing it moves no probability by more than 2**-64.
     """
-    index = jnp.zeros(words[0].shape, np.int32)
+    index = follow_forks(masses, lambda bit, *sides: fork(*sides, words[bit], words[3]))
+    return jnp.broadcast_to(index, words[0].shape)
+
+
+def follow_forks(masses: Sequence[Array], goes_right: Callable[..., Array]) -> Array:
+    """Halve the masses down to one, as `goes_right(bit, left_sum, right_sum)` says."""
+    index = jnp.int32(0)
     for bit in reversed(range((len(masses) - 1).bit_length())):
         left, right = masses[: 1 << bit], masses[1 << bit :]
-        goes_right = fork(pairwise_sum(left), pairwise_sum(right), words[bit], words[3])
-        index += goes_right.astype(np.int32) << bit
+        is_right = goes_right(bit, pairwise_sum(left), pairwise_sum(right))
+        index += is_right.astype(np.int32) << bit
         masses = [
-            jnp.where(goes_right, right[i] if i < len(right) else 0, mass)
+            jnp.where(is_right, right[i] if i < len(right) else 0, mass)
             for i, mass in enumerate(left)
         ]
     return index

@@ -53,6 +53,11 @@ class Weights:
         scaled = _shift(values, _exponent(peak)).astype(np.float32)
         return jnp.where(_is_negative(values), -np.inf, scaled)
 
+    def split(self) -> tuple[Array, Array]:
+        """Each weight as its own `mass`, and the power of two that this leaves out."""
+        values = _widen(self.values)
+        return self.mass(lax.stop_gradient(values)), _exponent(values).astype(np.int32)
+
     def log_mass(self, peak: Array) -> tuple[Array, Array]:
         """The logarithm of `mass` as two float32 terms, whose sum is precise at any depth."""
         values = _widen(self.values)
@@ -62,8 +67,7 @@ class Weights:
                 coarse, lost = _split(coarse, jnp)
                 fine = fine.astype(np.float32) + lost
             return coarse, fine if self.residual is None else fine + self.residual
-        exponent = _exponent(values)
-        mantissa = _shift(values, exponent).astype(np.float32)
+        mantissa, exponent = self.split()
         octaves = (exponent - _exponent(peak)).astype(np.float32)
         drawable = mantissa > 0
         fine = jnp.log(jnp.where(drawable, mantissa, 1)) + octaves * _LN2_FINE
@@ -122,8 +126,7 @@ def read_weights(weights: Any = None, logits: Any = None, *, deep: bool = False)
     values = read_array(logits if is_log else weights)
     if values.dtype == object:  # big Python integers, fractions, and pandas' nullable columns
         values = values.astype(np.float64)
-    if values.dtype != np.float32 and not _is_real(values.dtype):
-        raise TypeError(f"{name} must be real numbers, got {values.dtype}")
+    require_real(values.dtype, name)
     if values.ndim == 0 or not 0 < values.shape[-1] <= MAX_ITEMS:
         raise ValueError(
             f"{name} must have 1 to {MAX_ITEMS} categories on the last axis, "
@@ -141,6 +144,12 @@ def is_sound(total: Array) -> Array:
     return (total > 0) & (total < np.inf)
 
 
+def power_of_two(power: Array, dtype: Any = np.float32) -> Array:
+    """Exactly `2.0**power`, or zero below the normal range."""
+    info = np.finfo(dtype)
+    return lax.bitcast_convert_type(jnp.maximum(power + (info.maxexp - 1), 0) << info.nmant, dtype)
+
+
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     """`a + b`, and what rounding took from it (Knuth). The sum carries the whole derivative."""
     total = a + b
@@ -152,8 +161,9 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     return total, jnp.where(jnp.isfinite(rounded), error, 0)
 
 
-def _is_real(dtype: np.dtype) -> bool:
-    return dtype.kind in "biuf" or jnp.issubdtype(dtype, jnp.floating)
+def require_real(dtype: np.dtype, name: str) -> None:
+    if dtype.kind not in "biuf" and not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"{name} must be real numbers, got {dtype}")
 
 
 def _narrow_weights(values: np.ndarray, deep: bool) -> Weights:
@@ -218,12 +228,12 @@ def _shift(values: Array, exponent: Array) -> Array:
     """`values / 2**exponent`, with subnormals rebuilt from their bits, as XLA flushes them."""
     info = np.finfo(values.dtype)
 
-    def power_of_two(power: Array) -> Array:
-        biased = jnp.maximum(power + (info.maxexp - 1), 0)
-        return lax.bitcast_convert_type(biased << info.nmant, values.dtype)
-
     bits = _bits(values)
-    rebuilt = bits.astype(values.dtype) * power_of_two(info.minexp - info.nmant - exponent)
+    rebuilt = bits.astype(values.dtype) * power_of_two(
+        info.minexp - info.nmant - exponent, values.dtype
+    )
     return jnp.where(
-        (bits > 0) & (bits < 1 << info.nmant), rebuilt, values * power_of_two(-exponent)
+        (bits > 0) & (bits < 1 << info.nmant),
+        rebuilt,
+        values * power_of_two(-exponent, values.dtype),
     )

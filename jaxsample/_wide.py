@@ -24,6 +24,11 @@ def from_int(value: int) -> Wide:
     return Wide(*map(np.uint32, divmod(value, 2**32)))
 
 
+def from_ints(values: list[int]) -> Wide:
+    array = np.array(values, np.uint64)
+    return Wide((array >> 32).astype(np.uint32), array.astype(np.uint32))
+
+
 def to_int(value: Wide) -> int:
     return int(value.high) << 32 | int(value.low)
 
@@ -31,6 +36,12 @@ def to_int(value: Wide) -> int:
 def widen(value: ArrayLike) -> Wide:
     low = as_word(value)
     return Wide(jnp.zeros_like(low), low)
+
+
+def from_float(value: Array) -> Wide:
+    """The whole part of a non-negative float32 below 2**64."""
+    high = jnp.floor(value * 2.0**-32)
+    return Wide(high.astype(np.uint32), (value - high * 2.0**32).astype(np.uint32))
 
 
 def where(condition: Array, a: Wide, b: Wide) -> Wide:
@@ -65,6 +76,18 @@ def times(a: Wide, b: ArrayLike) -> Wide:
     return Wide(high + a.high * as_word(b), low)
 
 
+def spread(value: Wide, count: int) -> Wide:
+    """`value * count + range(count)`, along a new last axis."""
+    high, low = times(value, count)
+    return add(Wide(high[..., None], low[..., None]), widen(lax.iota(np.uint32, count)))
+
+
+def lower_product(a: Wide, b: Wide) -> Wide:
+    """`a * b % 2**64`."""
+    high, low = times(a, b.low)
+    return Wide(high + a.low * b.high, low)
+
+
 def upper_product(a: Wide, b: Wide) -> Wide:
     """`a * b // 2**64`. For a random `a` this is uniform below `b`, to within 2**-64."""
     first = add(product(a.high, b.low), widen(mulhi(a.low, b.low)))
@@ -80,13 +103,28 @@ def divide(value: Wide, divisor: Wide) -> tuple[Wide, Wide]:
 
     def next_bit(state: tuple[Array, Wide, Wide]) -> tuple[Array, Wide, Wide]:
         bit, quotient, rest = state
-        part = _shift_left(divisor, as_word(bit))
+        part = shift_left(divisor, as_word(bit))
         fits = (bit <= spare_bits) & ~less(rest, part)
         quotient = add(add(quotient, quotient), widen(fits))
         return bit - 1, quotient, where(fits, subtract(rest, part), rest)
 
     start = spare_bits.max(initial=-1), jax.tree.map(jnp.zeros_like, value), value
     return lax.while_loop(lambda state: state[0] >= 0, next_bit, start)[1:]
+
+
+def reciprocal(value: Wide) -> Wide:
+    """`(2**127 - 1) // value`, for a value of at least 2**63."""
+
+    def next_bit(_: Array, state: tuple[Wide, Wide]) -> tuple[Wide, Wide]:
+        quotient, rest = state
+        doubled = add(add(rest, rest), widen(1))
+        fits = (rest.high >= np.uint32(2**31)) | ~less(doubled, value)
+        return add(add(quotient, quotient), widen(fits)), where(
+            fits, subtract(doubled, value), doubled
+        )
+
+    start = widen(0), from_int(2**63 - 1)
+    return lax.fori_loop(0, 64, next_bit, jax.tree.map(lambda x: varying_like(x, value), start))[0]
 
 
 def bit_length(value: Wide) -> Array:
@@ -103,7 +141,7 @@ def join_bits(upper: Array, lower: Array, bits: Array) -> Wide:
     return Wide(upper >> 32 - bits, upper << bits | lower)
 
 
-def _shift_left(value: Wide, bits: Array) -> Wide:
+def shift_left(value: Wide, bits: Array) -> Wide:
     # XLA gives zero for a shift past the word, which the wrapped differences rely on.
     high = value.high << bits | value.low >> 32 - bits | value.low << bits - 32
     return Wide(high, value.low << bits)

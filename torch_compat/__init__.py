@@ -9,6 +9,12 @@ except ModuleNotFoundError as error:
 
 from jaxsample.streams import Integers, OneOf, Reals
 from torch_compat import estimators
+from torch_compat._balancing import (
+    BalancedBatchSampler,
+    BalancedSampler,
+    BucketBatchSampler,
+    MixtureSampler,
+)
 from torch_compat._basic import (
     DistributedSampler,
     RandomSampler,
@@ -18,6 +24,7 @@ from torch_compat._basic import (
 )
 from torch_compat._dlpack import to_jax, to_torch
 from torch_compat._multinomial import multinomial
+from torch_compat._replay import PrioritizedSampler, Segment, SegmentSampler
 from torch_compat._sampler import BatchSampler, Sampler
 from torch_compat._subsets import (
     ancestral_sampling,
@@ -31,14 +38,21 @@ from torch_compat._subsets import (
 from torch_compat._units import Item
 
 __all__ = [
+    "BalancedBatchSampler",
+    "BalancedSampler",
     "BatchSampler",
+    "BucketBatchSampler",
     "DistributedSampler",
     "Integers",
     "Item",
+    "MixtureSampler",
     "OneOf",
+    "PrioritizedSampler",
     "RandomSampler",
     "Reals",
     "Sampler",
+    "Segment",
+    "SegmentSampler",
     "StreamSampler",
     "SubsetRandomSampler",
     "WeightedRandomSampler",

@@ -12,6 +12,7 @@ from jaxsample._inputs import read_array, read_count
 from jaxsample._wide import Wide, to_int
 from jaxsample.streams._base import MAX_LENGTH
 from torch_compat._dlpack import to_host
+from torch_compat._reader import Reader
 from torch_compat._sampler import Sampler
 from torch_compat._state import digest
 
@@ -79,8 +80,8 @@ class SubsetRandomSampler(Sampler):
         """Read-only: for other indices, make another sampler."""
         return _read_only(self._indices)
 
-    def _items(self, indices: np.ndarray) -> np.ndarray:
-        return self._indices[indices]
+    def _read(self, reader: Reader, first: int, count: int) -> np.ndarray:
+        return self._indices[reader.indices(first, count)]
 
 
 class WeightedRandomSampler(Sampler):

@@ -35,9 +35,8 @@ class Share(NamedTuple):
 class Source(Protocol):
     """An epoch's items, for one pass."""
 
-    @property
-    def block(self) -> int:
-        """How many items to compute at a time."""
+    def units(self, batching: Batching | None) -> int:
+        """How many items or batches to compute at a time."""
 
     def read(self, consumed: int, count: int, batching: Batching | None) -> MutableSequence[Any]:
         """This rank's next `count` items, singly or in batches."""
@@ -116,7 +115,7 @@ class Progress:
             self.is_closed = True
             raise StopIteration
         self._source = self._source or self._owner._source(self.start.epoch)
-        units = max(self._source.block // self._unit, 1)
+        units = self._source.units(self._batching)
         count = units * self._unit
         if total is not None:
             # The last unit comes alone and ends the pass, as a loop over len() asks for no more.

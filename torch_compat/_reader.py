@@ -1,7 +1,7 @@
 """Reading a stream into NumPy arrays, a chunk at a time."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,22 @@ from jaxsample.streams import Stream, _settings
 from jaxsample.streams._base import MAX_EPOCH
 from torch_compat._runtime import on_cpu
 
-CHUNK = 2**15  # one size, so that nothing compiles twice
-_PIECE = 2**11  # a chunk is filled only as far as needed, a piece at a time
+Kernel = Callable[[Any, tuple[Seed, Any], Wide], Any]
+"""From the stream or other data, the opened epoch and positions, to an item for each position."""
+
+_STEPS = 2**10
+
+
+class Chunking(NamedTuple):
+    """A chunk has one shape, so that nothing compiles twice, and is filled a piece at a time."""
+
+    piece: int = 2**11
+    pieces: int = 2**4
+    is_live: bool = False  # the data changes, so nothing may be computed early
+
+    @property
+    def size(self) -> int:
+        return self.piece * self.pieces
 
 
 class Reader:
@@ -26,38 +40,41 @@ class Reader:
     through the stream's epochs, and its own `epoch` chooses an unrelated series of those.
     """
 
-    def __init__(self, stream: Stream, epoch: int, stride: int, endless: bool) -> None:
+    def __init__(
+        self, stream: Stream, epoch: int, stride: int, endless: bool, chunking: Chunking
+    ) -> None:
         self._length, self._stride, self._endless = stream.length, stride, endless
-        self._epoch = 0 if endless else epoch
+        self._epoch, self._chunking = 0 if endless else epoch, chunking
         self._opened: tuple[int, Any] = -1, None
-        self._ahead: dict[tuple[Any, int], Any] = {}
+        self._ahead: dict[tuple[Kernel, int], Any] = {}
         with on_cpu():
             if endless and epoch:
                 stream = stream._with(_seed=_series_seed(stream._seed, np.uint32(epoch)))
             self._stream = jax.device_put(stream)
 
     def indices(self, first: int, count: int) -> np.ndarray:
-        return self._read(_indices, first, count)
+        return self.read(_indices, first, count)
 
     def seeds(self, first: int, count: int) -> np.ndarray:
-        return self._read(_seeds, first, count)
+        return self.read(_seeds, first, count)
 
     def settings(self, settings: _settings.Settings, first: int, count: int) -> dict[str, list]:
         """The values for `count` steps in a row."""
         with on_cpu():
             chunks = [
                 _draw_settings(
-                    self._stream, np.uint32(self._epoch), _words(step, 1, _PIECE), settings
+                    self._stream, np.uint32(self._epoch), _words(step, 1, _STEPS), settings
                 )
-                for step in range(first, first + count, _PIECE)
+                for step in range(first, first + count, _STEPS)
             ]
         return {
             name: np.concatenate([chunk[name] for chunk in chunks])[:count].tolist()
             for name, _ in settings
         }
 
-    def _read(self, kernel: Callable[..., Any], first: int, count: int) -> np.ndarray:
-        parts = []
+    def read(self, kernel: Kernel, first: int, count: int, data: Any = None) -> np.ndarray:
+        """What `kernel` makes of `data`, or else the stream, at `count` positions from `first`."""
+        data, parts = self._stream if data is None else data, []
         while count:
             lap, position = divmod(first, self._length)
             run = min(count, self._run_from(position))
@@ -65,10 +82,15 @@ class Reader:
                 opened = self._open(lap if self._endless else self._epoch)
                 chunk = self._ahead.pop((kernel, first), None)
                 if chunk is None:
-                    chunk = self._compute(kernel, opened, position)
+                    words = _words(position, self._stride, run)
+                    chunk = _read_chunk(kernel, data, opened, words, self._chunking)
                 first, position = first + run * self._stride, position + run * self._stride
-                if position < self._length:  # XLA works on while Python hands this chunk out
-                    self._ahead[kernel, first] = self._compute(kernel, opened, position)
+                if position < self._length and not self._chunking.is_live:
+                    # XLA works on the next chunk while Python hands this one out.
+                    words = _words(position, self._stride, self._run_from(position))
+                    self._ahead[kernel, first] = _read_chunk(
+                        kernel, data, opened, words, self._chunking
+                    )
             if isinstance(chunk, Wide):
                 chunk = np.asarray(chunk.high).astype(np.int64) << 32 | np.asarray(chunk.low)
             parts.append(np.asarray(chunk)[:run])
@@ -76,11 +98,7 @@ class Reader:
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _run_from(self, position: int) -> int:
-        return min(CHUNK, -((position - self._length) // self._stride))
-
-    def _compute(self, kernel: Callable[..., Any], opened: Any, position: int) -> Any:
-        run = _words(position, self._stride, self._run_from(position))
-        return _read_chunk(kernel, self._stream, opened, run)
+        return min(self._chunking.size, -((position - self._length) // self._stride))
 
     def _open(self, epoch: int) -> Any:
         if epoch > MAX_EPOCH:
@@ -95,11 +113,10 @@ def _words(first: int, stride: int, count: int) -> np.ndarray:
     return np.array([*divmod(first, 2**32), stride, count], np.uint32)
 
 
-def _progression(words: Array, piece: Array | int) -> Wide:
-    steps = _bits.counters((_PIECE,)) + _bits.as_word(piece) * _PIECE
-    return _wide.add(
-        Wide(words[0], words[1]), _wide.product(jnp.minimum(steps, words[3] - 1), words[2])
-    )
+def _terms(words: Array, numbers: Array) -> Wide:
+    """Terms of the progression. Those past its end repeat the last."""
+    steps = _wide.product(jnp.minimum(numbers, words[3] - 1), words[2])
+    return _wide.add(Wide(words[0], words[1]), steps)
 
 
 @jax.jit
@@ -120,23 +137,25 @@ def _seeds(stream: Stream, opened: Any, position: Wide) -> Wide:
     return _settings.item_seeds(opened[0], position)
 
 
-@jax.jit(static_argnames="kernel")
-def _read_chunk(kernel: Callable[..., Any], stream: Stream, opened: Any, words: Array) -> Any:
+@jax.jit(static_argnames=("kernel", "chunking"))
+def _read_chunk(kernel: Kernel, data: Any, opened: Any, words: Array, chunking: Chunking) -> Any:
     @jax.jit  # traced once, for the shapes and the loop
     def read(piece: Array) -> Any:
-        return kernel(stream, opened, _progression(words, piece))
+        numbers = _bits.counters((chunking.piece,)) + piece * chunking.piece
+        return kernel(data, opened, _terms(words, numbers))
 
     def fill(piece: Array, chunk: Any) -> Any:
         return jax.tree.map(lambda whole, part: whole.at[piece].set(part), chunk, read(piece))
 
     shapes = jax.eval_shape(read, np.uint32(0))
-    blank = jax.tree.map(lambda part: jnp.zeros((CHUNK // _PIECE, _PIECE), part.dtype), shapes)
-    chunk = lax.fori_loop(np.uint32(0), (words[3] - 1) // _PIECE + 1, fill, blank)
-    return jax.tree.map(jnp.ravel, chunk)
+    blank = jax.tree.map(lambda part: jnp.zeros((chunking.pieces, *part.shape), part.dtype), shapes)
+    chunk = lax.fori_loop(np.uint32(0), (words[3] - 1) // chunking.piece + 1, fill, blank)
+    return jax.tree.map(lambda whole: lax.collapse(whole, 0, 2), chunk)
 
 
 @jax.jit(static_argnames="settings")
 def _draw_settings(
     stream: Stream, epoch: Array, words: Array, settings: _settings.Settings
 ) -> dict[str, Array]:
-    return _settings.draw_settings(stream._epoch_seed(epoch), settings, _progression(words, 0))
+    steps = _terms(words, _bits.counters((_STEPS,)))
+    return _settings.draw_settings(stream._epoch_seed(epoch), settings, steps)

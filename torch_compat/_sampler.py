@@ -18,7 +18,7 @@ from jaxsample.streams._base import MAX_EPOCH, MAX_LENGTH, read_seed
 from torch_compat import _state, _trainers
 from torch_compat._dlpack import draw_key
 from torch_compat._passes import Cursor, Pass, Progress, Share, Source
-from torch_compat._reader import CHUNK, Reader
+from torch_compat._reader import Chunking, Reader
 from torch_compat._runtime import on_cpu
 from torch_compat._state import State
 from torch_compat._units import Batching
@@ -55,6 +55,9 @@ class Sampler(_Shardable, data.Sampler):
     Each pass takes the next epoch, unless `set_epoch` or `seek` chose one. With neither `seed=`
     nor `generator=`, the seed comes from torch's global generator when the sampler is made.
     """
+
+    _chunking = Chunking()
+    _single_block = 1  # of data that changes, how many unbatched items to draw at a time
 
     def __init__(self, generator: torch.Generator | None, seed: Any) -> None:
         if seed is not None and generator is not None:
@@ -193,8 +196,18 @@ class Sampler(_Shardable, data.Sampler):
     def _stream(self) -> Stream:
         return self._order
 
-    def _items(self, indices: np.ndarray) -> np.ndarray:
-        return indices
+    def _read(self, reader: Reader, first: int, count: int) -> np.ndarray:
+        return reader.indices(first, count)
+
+    def _as_python(self, items: np.ndarray) -> MutableSequence[Any]:
+        if items.ndim > 1:
+            return items.tolist()
+        # Quicker than a list, as each Python integer is made just before it is used.
+        return array.array(items.dtype.char, items.tobytes())
+
+    def _changing(self) -> State:
+        """What else a state must hold, because it changes during a run."""
+        return {}
 
     # What a pass calls.
 
@@ -255,8 +268,13 @@ class Sampler(_Shardable, data.Sampler):
 
     def _source(self, epoch: int) -> Source:
         stream = self._stream()._with(_seed=read_seed(self._seed))
-        reader = Reader(stream, epoch, self._share.replicas, self._is_endless)
-        return _StreamSource(reader, self._share, self._items, min(CHUNK, 16 * stream.length))
+        reader = Reader(stream, epoch, self._share.replicas, self._is_endless, self._chunking)
+        live = self._chunking.is_live
+        return _Source(
+            self,
+            reader,
+            self._single_block if live else min(self._chunking.size, 16 * stream.length),
+        )
 
     def _identity(self) -> State:
         length = self._stream().length
@@ -264,7 +282,7 @@ class Sampler(_Shardable, data.Sampler):
 
     def _save(self, epoch: int, consumed: int) -> State:
         place = {"seed": self._seed, "epoch": epoch, "consumed": consumed}
-        return _state.seal(self._identity() | place)
+        return _state.seal(self._identity() | place | self._changing())
 
     def _restore(self, state: State) -> Cursor:
         # A seed that nobody chose is part of the state, and not of the configuration.
@@ -275,20 +293,23 @@ class Sampler(_Shardable, data.Sampler):
 
 
 @dataclasses.dataclass(frozen=True)
-class _StreamSource:
+class _Source:
+    sampler: Sampler
     reader: Reader
-    share: Share
-    to_items: Callable[[np.ndarray], np.ndarray]
     block: int
 
-    def read(self, consumed: int, count: int, batching: Batching | None) -> MutableSequence[Any]:
-        first = consumed + self.share.rank
-        items = self.to_items(self.reader.indices(first, count))
+    def units(self, batching: Batching | None) -> int:
         if batching is None:
-            # Quicker than a list, as each Python integer is made just before it is used.
-            return array.array(items.dtype.char, items.tobytes())
-        step = consumed // (batching.size * self.share.replicas)
-        return batching.make(items, self.reader, first, step)
+            return self.block
+        return 1 if self.sampler._chunking.is_live else max(self.block // batching.size, 1)
+
+    def read(self, consumed: int, count: int, batching: Batching | None) -> MutableSequence[Any]:
+        sampler, first = self.sampler, consumed + self.sampler.rank
+        items = sampler._read(self.reader, first, count)
+        if batching is None:
+            return sampler._as_python(items)
+        step = consumed // (batching.size * sampler.num_replicas)
+        return batching.make(items, sampler._as_python, self.reader, first, step)
 
 
 class BatchSampler(_Shardable, data.BatchSampler):

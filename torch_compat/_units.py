@@ -1,7 +1,7 @@
 """What a pass yields: single indices or batches, and what travels with them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,8 @@ import numpy as np
 from jaxsample.streams import OneOf, _settings
 from torch_compat._dlpack import to_indices
 from torch_compat._reader import Reader
+
+Convert = Callable[[np.ndarray], Any]
 
 
 class Item(NamedTuple):
@@ -37,13 +39,15 @@ class Batching:
     def count(self, items: int) -> int:
         return items // self.size if self.drop_last else -(-items // self.size)
 
-    def make(self, items: np.ndarray, reader: Reader, first: int, step: int) -> list[Any]:
+    def make(
+        self, items: np.ndarray, convert: Convert, reader: Reader, first: int, step: int
+    ) -> list[Any]:
         """Cut `items` into batches. They start at position `first`, in global batch `step`."""
-        batches = self._cut(items)
+        batches = self._cut(items, convert)
         if not (self.settings or self.item_seeds):
             return batches
         settings = self._draw_settings(reader, step, len(batches))
-        seeds = self._cut(reader.seeds(first, len(items))) if self.item_seeds else None
+        seeds = self._cut(reader.seeds(first, len(items)), convert) if self.item_seeds else None
         if self.tensors:
             return list(map(Item, batches, settings, seeds or [None] * len(batches)))
         return [
@@ -51,12 +55,13 @@ class Batching:
             for number, (batch, values) in enumerate(zip(batches, settings, strict=True))
         ]
 
-    def _cut(self, items: np.ndarray) -> list[Any]:
+    def _cut(self, items: np.ndarray, convert: Convert) -> list[Any]:
         if self.tensors:
             return list(to_indices(items.astype(np.int64)).split(self.size))
-        whole = len(items) - len(items) % self.size
-        batches = items[:whole].reshape(-1, self.size).tolist()
-        return [*batches, items[whole:].tolist()] if whole < len(items) else batches
+        as_list: Any = np.ndarray.tolist if items.ndim == 1 else convert
+        return [
+            as_list(items[start : start + self.size]) for start in range(0, len(items), self.size)
+        ]
 
     def _draw_settings(self, reader: Reader, step: int, count: int) -> list[dict[str, Any]]:
         draws = [(step + number) // self.settings_every for number in range(count)]

@@ -1,13 +1,21 @@
 """Index streams: pure functions of (seed, epoch, position), for sharding and exact resume."""
 
 from jaxsample._wide import Wide
+from jaxsample.streams._balanced import Balanced, BalancedBatches
 from jaxsample.streams._base import Batch, Stream
 from jaxsample.streams._basic import Sequential, Shuffled, Uniform, Weighted
+from jaxsample.streams._bucketed import BucketBatch, Bucketed
+from jaxsample.streams._mixture import Mixture
 from jaxsample.streams._settings import Integers, OneOf, Reals
 
 __all__ = [
+    "Balanced",
+    "BalancedBatches",
     "Batch",
+    "BucketBatch",
+    "Bucketed",
     "Integers",
+    "Mixture",
     "OneOf",
     "Reals",
     "Sequential",

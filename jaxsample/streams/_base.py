@@ -1,6 +1,7 @@
 """The stream interface, and the batching that every stream shares."""
 
 import abc
+import functools
 import hashlib
 import numbers
 from collections.abc import Mapping
@@ -21,6 +22,7 @@ from jaxsample.streams._settings import Setting, Settings
 
 MAX_LENGTH = 2**62
 MAX_EPOCH = 2**32 - 1
+_WINDOW = 256
 
 
 class Batch(NamedTuple):
@@ -232,7 +234,7 @@ def _batch(
         indices, seeds = _read_across_epochs(stream, laps.low, position)
     else:
         mask = laps.low == 0
-        indices, seeds = _read(stream, epoch, position)
+        indices, seeds = _read(stream, stream._open(epoch), position)
     drawn = _settings.draw_settings(stream._epoch_seed(epoch), settings, step_in_epoch)
     return Batch(indices, mask & is_real, _settings.as_keys(seeds), drawn)
 
@@ -248,20 +250,37 @@ def _split_step(step: Array, length: Wide, layout: _Layout) -> tuple[Array, Wide
     return epoch.low, step_in_epoch
 
 
-def _read(stream: Stream, epoch: Array, position: Wide) -> tuple[Array, Wide]:
-    seed, prepared = stream._open(epoch)
-    indices = stream.at(prepared, position)
+def _read(stream: Stream, opened: tuple[Seed, Any], position: Wide) -> tuple[Array, Wide]:
+    indices = stream.at(opened[1], position)
     if isinstance(indices, Wide):
         raise ValueError(f"JAX indices are int32: read over {MAX_ITEMS} items through torch_compat")
-    return indices.astype(np.int32), _settings.item_seeds(seed, position)
+    return indices.astype(np.int32), _settings.item_seeds(opened[0], position)
 
 
 def _read_across_epochs(stream: Stream, epochs: Array, position: Wide) -> tuple[Array, Wide]:
-    def read_one(number: Array, found: tuple[Array, Wide]) -> tuple[Array, Wide]:
-        fresh = _read(stream, first + number, position)
-        return jax.tree.map(lambda a, b: jnp.where(epochs == first + number, a, b), fresh, found)
+    """Prepare each epoch once and read its stretch in windows, so that short epochs cost little."""
+    shape, size, width = epochs.T.shape, epochs.size, min(epochs.size, _WINDOW)
+    epochs = epochs.T.ravel()  # in the order of the stream, and so sorted
+    position = jax.tree.map(lambda part: jnp.pad(part.T.ravel(), (0, width)), position)
 
-    first, last = epochs.ravel()[0], epochs.ravel()[-1]
-    blank = varying_like(jnp.zeros_like(epochs), stream)
-    start = blank.astype(np.int32), Wide(blank, blank)
-    return lax.fori_loop(np.uint32(0), last - first + 1, read_one, start)
+    def read_epoch(state: tuple[Array, Any]) -> tuple[Array, Any]:
+        start, found = state
+        opened = stream._open(epochs[start])
+        end = jnp.searchsorted(epochs, epochs[start], side="right").astype(np.int32)
+
+        def read_window(number: Array, found: Any) -> Any:
+            at = start + number * width  # what runs past `end` is overwritten by the next epoch
+            window = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, at, width), position)
+            put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=at, axis=0)
+            return jax.tree.map(put, found, _read(stream, opened, window))
+
+        found = lax.fori_loop(np.int32(0), -((start - end) // width), read_window, found)
+        return jnp.maximum(end, start + 1), found
+
+    shapes = jax.eval_shape(lambda: _read(stream, stream._open(epochs[0]), position))
+    blank = jnp.int32(0), jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+    blank = jax.tree.map(lambda x: varying_like(x, stream, epochs), blank)
+    _, found = lax.while_loop(lambda state: state[0] < size, read_epoch, blank)
+    return jax.tree.map(
+        lambda x: x[:size].reshape(shape + x.shape[1:]).swapaxes(0, len(shape) - 1), found
+    )

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+import torch_compat as tc
 from tests.bridge.samplers import SAMPLERS, SIZE, interleave, order
 
 pytestmark = [
@@ -50,8 +51,11 @@ def test_ranks_split_one_order_and_len_is_exact(make, world, pad, batch_size, dr
         expected = list(data.BatchSampler(share, batch_size, drop_last))
         assert len(batches) == len(expected)
         assert list(batches) == expected
-    total = -(-SIZE // world) * world if pad else SIZE
-    assert interleave(shares) == take(itertools.cycle(order(make)), total)
+    assert len(interleave(shares)) == (-(-SIZE // world) * world if pad else SIZE)
+    if pad and isinstance(sampler, tc.BucketBatchSampler):  # which splits its last batch instead
+        assert interleave(shares)[: SIZE - 1] == order(make)[:-1]
+    else:
+        assert interleave(shares) == take(itertools.cycle(order(make)), len(interleave(shares)))
 
 
 @settings(max_examples=10)
@@ -85,7 +89,7 @@ def test_each_pass_takes_the_next_epoch(make):
 
 
 def test_an_abandoned_pass_moves_on_only_if_no_rank_can_fall_out_of_step(make):
-    alone, sharded, chosen = make(), make().shard(2, 0), make()
+    alone, sharded, chosen = make(), make().shard(2, 0, pad=False), make()
     chosen.set_epoch(4)
     for sampler in alone, sharded, chosen:
         next(iter(sampler))

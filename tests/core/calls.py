@@ -40,7 +40,26 @@ def estimate_of(key, weights, check):
     return js.estimators.unordered_set(subset, subset.values, check=check).astype("int32")
 
 
+def priorities_of(key, weights, check):
+    tree = js.SumTree.build(weights=weights[:60], check=check).update(
+        states_of(12), weights[-12:], check=check
+    )
+    return tree.sample(key, 4, check=check) + tree.sample(key, 4, stratified=True, check=check)
+
+
+def windows_of(key, weights, check):
+    lengths = (weights * 9).astype("int32")
+    segments = js.sample_segments(key, lengths, 4, 3, buckets=weights[:2], check=check)
+    return js.gather_segments(jnp.arange(9 * SIZE, dtype="int32"), lengths, segments, check=check)
+
+
 CALLS = {
+    "sum tree": priorities_of,
+    "segments": windows_of,
+    "systematic": lambda key, w, check: js.resample(key, 7, weights=w, check=check),
+    "residual": lambda key, w, check: js.resample(
+        key, 7, weights=w[:5], scheme="residual", check=check
+    ),
     "beam search": sequences_of,
     "estimator": estimate_of,
     "joint": lambda key, w, check: (

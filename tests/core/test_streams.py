@@ -28,6 +28,8 @@ STREAMS = {
     "uniform": lambda key: Uniform(key, 1000, 70),
     "weighted": lambda key: Weighted(key, 70, weights=np.arange(99)),
     "distinct": lambda key: Weighted(key, 70, logits=np.arange(99) / 50, replace=False),
+    "mixture": lambda key: js.streams.Mixture(key, [5, 90, 9], [1, 2, 3], 70),
+    "balanced": lambda key: js.streams.Balanced(key, np.arange(70) ** 2 % 5),
     "a user's": lambda key: Backwards(key, 70),
 }
 each_stream = pytest.mark.parametrize("make", STREAMS.values(), ids=STREAMS)
@@ -68,10 +70,10 @@ def test_each_rank_can_compute_only_its_own_part(make):
 @each_stream
 def test_endless_runs_from_one_epoch_into_the_next(make):
     stream = make(5)
-    batches = over_steps(stream, 2, 105, endless=True)
+    batches = over_steps(stream, 2, 35, num_replicas=3, endless=True)
     assert batches.mask.all()
     np.testing.assert_array_equal(
-        batches.indices.ravel(), np.ravel([order(stream, e) for e in range(3)])
+        batches.indices.swapaxes(1, 2).ravel(), np.ravel([order(stream, e) for e in range(3)])
     )
 
 

@@ -1,0 +1,129 @@
+"""Timing one piece of work, side by side with its peers."""
+
+import dataclasses
+import functools
+import statistics
+import time
+import tracemalloc
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+Call = Callable[[], Any]
+
+ROUNDS = 3
+SECONDS_A_ROUND = 0.25
+
+
+@dataclasses.dataclass
+class Case:
+    """Our call, as `function(*arguments)`, and for each peer a function that sets up its call.
+
+    Floors are the least speed-ups over the usual peer, which is the first, and the fastest.
+    """
+
+    name: str
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    peers: dict[str, Callable[[], Call]]
+    usual_floor: float | None = None
+    fastest_floor: float | None = None
+    is_traceable: bool = True
+
+
+@dataclasses.dataclass
+class Result:
+    name: str
+    seconds: float
+    first_call: float
+    peak_bytes: int
+    peers: dict[str, float]
+    absent: dict[str, str]
+    floors: tuple[float | None, float | None]
+    usual: str
+
+    def ratios(self) -> tuple[float | None, float | None]:
+        times = self.peers.get(self.usual), min(self.peers.values(), default=None)
+        return times[0] and times[0] / self.seconds, times[1] and times[1] / self.seconds
+
+    def verdict(self) -> str:
+        if any(f and r and r < f for f, r in zip(self.floors, self.ratios(), strict=True)):
+            return "FLOOR MISSED"
+        if self.absent:
+            return "peer absent"
+        return "goal" if (self.ratios()[1] or 0) >= 2 else "floor" if any(self.floors) else "-"
+
+
+def torch_device() -> str:
+    return "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
+
+
+def tensor(values: Any) -> torch.Tensor:
+    return torch.tensor(np.asarray(values), device=torch_device())
+
+
+def seconds(call: Call) -> float:
+    start = time.perf_counter()
+    result = jax.block_until_ready(call())
+    if isinstance(result, torch.Tensor) and result.is_cuda:
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def measure(case: Case, jit: bool) -> Result:
+    function = jax.jit(case.function) if jit and case.is_traceable else case.function
+    calls, absent = {"ours": functools.partial(function, *case.arguments)}, {}
+    first_call = seconds(calls["ours"])
+    for name, set_up in case.peers.items():
+        try:
+            calls[name] = set_up()
+        except ImportError as error:
+            absent[name] = str(error)
+        else:
+            seconds(calls[name])
+    # Taking turns spreads any drift in the machine's speed over all the calls.
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(ROUNDS):
+        for name, call in calls.items():
+            time.sleep(0.05)  # lets the last library's threads stop spinning
+            deadline = time.perf_counter() + SECONDS_A_ROUND
+            while time.perf_counter() < deadline:
+                times[name].append(seconds(call))
+    medians = {name: statistics.median(samples) for name, samples in times.items()}
+    floors, usual = (case.usual_floor, case.fastest_floor), next(iter(case.peers))
+    ours = medians.pop("ours")
+    return Result(case.name, ours, first_call, peak_bytes(case), medians, absent, floors, usual)
+
+
+def peak_bytes(case: Case) -> int:
+    """Beyond the input: XLA's own plan, or for the torch layer, Python's and NumPy's peak."""
+    if case.is_traceable:
+        plan = jax.jit(case.function).lower(*case.arguments).compile().memory_analysis()
+        return plan.temp_size_in_bytes + plan.output_size_in_bytes
+    tracemalloc.start()
+    case.function(*case.arguments)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def table(results: list[Result]) -> str:
+    def ratio(value: float | None, floor: float | None) -> str:
+        return "-" if value is None else f"{value:.1f}x" + (f" ({floor:g})" if floor else "")
+
+    lines = [
+        "| Case | Ours, ms | vs usual (floor) | vs fastest (floor) | Fastest peer "
+        "| First call, s | Peak, MB | Reached |",
+        "|---|--:|--:|--:|---|--:|--:|---|",
+    ]
+    for result in results:
+        usual, fastest = map(ratio, result.ratios(), result.floors)
+        cells = result.name, f"{result.seconds * 1e3:.3g}", usual, fastest
+        peer = min(result.peers, key=result.peers.__getitem__, default="-")
+        costs = f"{result.first_call:.1f}", f"{result.peak_bytes / 1e6:.1f}"
+        lines.append(f"| {' | '.join((*cells, peer, *costs, result.verdict()))} |")
+    absent = {name: why for result in results for name, why in result.absent.items()}
+    return "\n".join([*lines, *(f"\nAbsent peer: {name} ({why})" for name, why in absent.items())])

@@ -1,0 +1,225 @@
+"""Windows of episodes, for world models and sequence RL."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsample import _bits, _tree, _wide
+from jaxsample._bits import Purpose, Seed
+from jaxsample._checks import BAD_INDEX, Fault, enforce, flag, worst
+from jaxsample._inputs import (
+    in_range,
+    locate_index,
+    pick,
+    read_array,
+    read_count,
+    read_data,
+    read_indices,
+)
+from jaxsample._schedule import prefix_sum, settle
+from jaxsample._weights import Weights, read_weights
+from jaxsample._wide import Wide
+
+_MODES = "overhang", "overhang_start", "inside"
+_MAX_LENGTH = 2**30
+_FIRST_CAPACITY = 2**12
+
+
+class Segments(NamedTuple):
+    """Windows `[start, stop)` of one length, which may reach past their episodes.
+
+    Attributes:
+        episode: `[batch]`, int32.
+        start: `[batch]`, negative where the window begins before its episode.
+        stop: `[batch]`.
+        mask: `[batch, window]`, true for the steps that lie in the episode.
+    """
+
+    episode: Array
+    start: Array
+    stop: Array
+    mask: Array
+
+
+def sample_segments(
+    key: Array,
+    lengths: Any,
+    batch_size: int,
+    window: int,
+    *,
+    mode: str = "overhang",
+    weights: Any = None,
+    buckets: Any = None,
+    check: bool = True,
+) -> Segments:
+    """Draw `batch_size` windows of `window` steps from episodes of the given lengths.
+
+    By default episodes are drawn in proportion to their length. Empty ones are never drawn, so
+    `lengths` may be a buffer with room to grow, which compiles once.
+
+    Args:
+        key: A PRNG key, typed or raw.
+        lengths: The steps in each episode, oldest episode first; each below 2**30.
+        batch_size: How many windows to draw.
+        window: The steps in a window.
+        mode: The first two modes draw a step t of the episode and an offset o below `window`.
+            "overhang" starts at `t - o`, and may reach past both ends. "overhang_start" stops at
+            `min(length, t + 1 + o)`, which makes the last window more likely than the others.
+            "inside" draws only whole windows, by default all equally likely.
+        weights: A weight for each episode, in place of its length.
+        buckets: Weights for equal groups of episodes, oldest first. The remainder joins the last
+            group, and a group's weight is spread evenly over its drawable episodes. Empty
+            episodes at the end do not count. With fewer episodes than buckets, length decides.
+        check: Raise on bad values. Without it, they give the episode `iinfo(int32).max`.
+
+    Examples:
+        >>> segments = js.sample_segments(jax.random.key(0), [0, 3, 2], 2, 3, mode="inside")
+        >>> segments.episode, segments.start
+        (Array([1, 1], dtype=int32), Array([0, 0], dtype=int32))
+    """
+    rule = Rule.read(window, mode)
+    episodes = read_episodes(lengths, weights, buckets, rule)
+    outcome = _sample(key, episodes, read_count(batch_size, "batch_size"), rule)
+    return enforce(outcome, check, episodes.locate)
+
+
+def gather_segments(
+    data: Any, lengths: Any, segments: Segments, *, fill: Any = 0, check: bool = True
+) -> Any:
+    """Cut `[batch, window, ...]` windows from a pytree of `[steps, ...]` arrays.
+
+    The arrays hold the episodes end to end, and steps outside an episode are set to `fill`.
+    `check` raises if they hold fewer steps than `lengths` add up to.
+    """
+    data = jax.tree.map(lambda leaf: read_data(leaf, "data"), data)
+    lengths = read_indices(lengths, "lengths")
+    return enforce(_gather(data, lengths, segments, fill), check)
+
+
+class Rule(NamedTuple):
+    window: int
+    mode: str
+
+    @classmethod
+    def read(cls, window: int, mode: str) -> "Rule":
+        if mode not in _MODES:
+            raise ValueError(f"mode must be one of {', '.join(_MODES)}, got {mode!r}")
+        return cls(read_count(window, "window", 1, _MAX_LENGTH), mode)
+
+    @property
+    def shortest(self) -> int:
+        """The shortest episode that can be drawn."""
+        return self.window if self.mode == "inside" else 1
+
+
+class Episodes(NamedTuple):
+    lengths: Any
+    weights: Weights | None
+    buckets: Weights | None
+
+    def locate(self, fault: Fault) -> str:
+        if fault == Fault.LENGTH_RANGE:
+            return locate_index(self.lengths, _MAX_LENGTH)
+        given = self.weights or self.buckets
+        return "" if fault == Fault.NO_WINDOW or given is None else given.locate(fault)
+
+
+def read_episodes(lengths: Any, weights: Any, buckets: Any, rule: Rule) -> Episodes:
+    if weights is not None and buckets is not None:
+        raise TypeError("pass weights= or buckets=, not both")
+    lengths = read_indices(lengths, "lengths")
+    if lengths.ndim != 1:
+        raise ValueError(f"lengths must be a vector, got shape {lengths.shape}")
+    if weights is not None:
+        weights = read_array(weights)
+        if weights.shape != lengths.shape:
+            raise ValueError(f"weights must have shape {lengths.shape}, got {weights.shape}")
+    if isinstance(lengths, np.ndarray) and not isinstance(weights, Array):
+        # Room to grow, so that a longer list compiles again only when it has doubled.
+        padding = 0, max(_FIRST_CAPACITY, 1 << (len(lengths) - 1).bit_length()) - len(lengths)
+        lengths = np.pad(lengths, padding)
+        if weights is not None:  # dropped before narrowing, lest they set the scale
+            weights = _without_short(np, np.pad(weights, padding), lengths, rule)
+    if buckets is not None and np.ndim(buckets := read_array(buckets)) != 1:
+        raise ValueError(f"buckets must be a vector, got shape {buckets.shape}")
+    return Episodes(lengths, *(x if x is None else read_weights(x) for x in (weights, buckets)))
+
+
+def _without_short(xp: Any, weights: Any, lengths: Any, rule: Rule) -> Any:
+    """Bad weights stay, to be reported."""
+    return xp.where((lengths < rule.shortest) & (weights >= 0) & xp.isfinite(weights), 0, weights)
+
+
+@jax.jit(static_argnames=("batch_size", "rule"))
+def _sample(key: Array, episodes: Episodes, batch_size: int, rule: Rule) -> tuple[Segments, Array]:
+    position = _wide.widen(_bits.counters((batch_size,)))
+    tree, fault = weigh(episodes, rule)
+    episode, start = draw(_bits.seed_of(key), tree, episodes.lengths, position, rule)
+    steps = start[:, None] + lax.iota(np.int32, rule.window)
+    mask = in_range(steps, pick(episodes.lengths, episode)[:, None]) & (fault == 0)
+    return Segments(
+        jnp.where(fault == 0, episode, BAD_INDEX), start, start + rule.window, mask
+    ), fault
+
+
+def weigh(episodes: Episodes, rule: Rule) -> tuple[_tree.Tree, Array]:
+    """A tree over the episodes, and a fault code."""
+    lengths, weights, buckets = lax.stop_gradient(episodes)
+    sizes = lengths.astype(np.float32)
+    bad_length = (sizes.min() < 0) | (sizes.max() >= _MAX_LENGTH)
+    faults = [flag(bad_length, Fault.LENGTH_RANGE)]
+    masses = jnp.maximum(lengths - (rule.shortest - 1), 0) if rule.shortest > 1 else sizes
+    if weights is not None:
+        masses = _without_short(jnp, weights.values, lengths, rule)
+    elif buckets is not None:
+        groups = _tree.build(buckets)
+        masses = _by_recency(lengths, buckets.mass(groups.peak), rule, otherwise=masses)
+        faults.append(groups.faults())
+    tree = _tree.build(Weights(masses))
+    return tree, worst(flag(tree.total == 0, Fault.NO_WINDOW, tree.faults()), *faults)
+
+
+def _by_recency(lengths: Array, buckets: Array, rule: Rule, otherwise: Array) -> Array:
+    numbers = lax.iota(np.int32, lengths.size)
+    group_size = jnp.where(lengths > 0, numbers + 1, 0).max() // buckets.size
+    groups = jnp.minimum(numbers // jnp.maximum(group_size, 1), buckets.size - 1)
+    drawable = lengths >= rule.shortest
+    members = jax.ops.segment_sum(drawable.astype(np.int32), groups, buckets.size)
+    masses = jnp.where(
+        drawable, pick(buckets / jnp.maximum(members, 1).astype(np.float32), groups), 0
+    )
+    return jnp.where(group_size > 0, masses, otherwise.astype(np.float32))
+
+
+def draw(
+    seed: Seed, tree: _tree.Tree, lengths: Array, position: Wide, rule: Rule
+) -> tuple[Array, Array]:
+    """An episode and a start for each position."""
+    episode = _tree.draw(tree, seed, position)
+    length = pick(lengths, episode)
+    words = _bits.words(seed, Purpose.WINDOW, *position)
+    step = _bits.scale(*words[:2], length - (rule.shortest - 1))[0].astype(np.int32)
+    offset = _bits.scale(*words[2:], rule.window)[0].astype(np.int32)
+    starts = {
+        "overhang": step - offset,
+        "overhang_start": jnp.minimum(length, step + 1 + offset) - rule.window,
+        "inside": step,
+    }
+    return episode, settle(starts[rule.mode])
+
+
+@jax.jit
+def _gather(data: Any, lengths: Array, segments: Segments, fill: Any) -> tuple[Any, Array]:
+    ends = prefix_sum(lengths)
+    first = pick(ends - lengths, segments.episode) + segments.start
+    steps = first[:, None] + lax.iota(np.int32, segments.mask.shape[-1])
+
+    def cut(leaf: Array) -> Array:
+        mask = jnp.expand_dims(segments.mask, range(2, leaf.ndim + 1))
+        return jnp.where(mask, pick(leaf, steps), jnp.asarray(fill, leaf.dtype))
+
+    held = min(len(leaf) for leaf in jax.tree.leaves(data))
+    return jax.tree.map(cut, data), flag((ends[-1] > held) | (ends[-1] < 0), Fault.SHORT_DATA)

@@ -1,0 +1,310 @@
+"""Weights that change: a tree of sums that is recomputed along each updated path."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsample import _bits, _tree, _wide
+from jaxsample._bits import Purpose, Seed
+from jaxsample._checks import BAD_INDEX, Fault, enforce, flag, worst
+from jaxsample._inputs import (
+    Shape,
+    in_range,
+    locate_index,
+    pick,
+    read_array,
+    read_count,
+    read_indices,
+    read_shape,
+)
+from jaxsample._schedule import settle
+from jaxsample._tree import FANOUT
+from jaxsample._weights import Weights, power_of_two, require_real
+from jaxsample._wide import Wide
+
+_ZERO = np.int32(-(2**24))  # the exponent of a zero weight, below that of any other
+_MAX_ALPHA = 100
+MAX_SIZE = 2**30
+
+
+class Scaled(NamedTuple):
+    """`mantissa * 2**exponent`. No one scale would suit weights that are yet to come."""
+
+    mantissa: Any
+    exponent: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class SumTree:
+    """Priorities that can be updated and drawn from in O(log n). A frozen pytree.
+
+    Sums are recomputed from their parts, so they never drift, and are the same as those of a
+    fresh tree. `update` works in place inside `jit` or `scan`; eagerly it copies the tree.
+
+    Attributes:
+        size: The number of items, up to 2**30.
+        alpha: Item i is drawn in proportion to `weights[i] ** alpha`, and never if it is zero.
+
+    Examples:
+        >>> tree = js.SumTree.empty(4).update([1, 3], [2.0, 6.0])
+        >>> tree.total
+        Array(8., dtype=float32)
+        >>> tree.sample(jax.random.key(0), 4, stratified=True)
+        Array([1, 3, 3, 3], dtype=int32)
+    """
+
+    _layers: tuple[Scaled, ...]  # from the items up to the root, each padded to whole blocks
+    size: int = dataclasses.field(metadata={"static": True})
+    alpha: float = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def build(cls, *, weights: Any, alpha: float = 1.0, check: bool = True) -> "SumTree":
+        """A tree over a vector of weights, in O(n). They may all be zero."""
+        values = read_array(weights)
+        if values.ndim != 1:
+            raise ValueError(f"weights must be a vector, got shape {values.shape}; use jax.vmap")
+        read_count(len(values), "the number of weights", 1, MAX_SIZE)
+        if not 0 <= alpha <= _MAX_ALPHA:
+            raise ValueError(f"alpha must be between 0 and {_MAX_ALPHA}, got {alpha}")
+        return enforce(_build(_read(values), float(alpha)), check, Weights(values).locate)
+
+    @classmethod
+    def empty(cls, size: int, *, alpha: float = 1.0) -> "SumTree":
+        """A tree of zero weights, to be filled by `update`."""
+        zeros = np.zeros(read_count(size, "size", 1, MAX_SIZE), np.float32)
+        return cls.build(weights=zeros, alpha=alpha, check=False)
+
+    @property
+    def total(self) -> Array:
+        """The sum of `weights ** alpha`, as a float32. Draws do not need it to fit one."""
+        mantissa, exponent = self._layers[-1]
+        return jnp.ldexp(mantissa[..., 0], exponent[..., 0].clip(-300, 300))
+
+    def update(self, indices: Any, new_weights: Any, *, check: bool = True) -> "SumTree":
+        """A tree with new weights at `indices`. Of repeated indices, the last one wins.
+
+        With `check=False`, a bad index or weight makes every later draw `iinfo(int32).max`.
+        """
+        places, values, locate = self._read_update(indices, new_weights)
+        return enforce(updated(self, places, values), check, locate)
+
+    def sample(
+        self, key: Array, sample_shape: Shape = (), *, stratified: bool = False, check: bool = True
+    ) -> Array:
+        """Draw int32 indices, with replacement. Drawing from an all-zero tree is an error.
+
+        With `stratified`, each draw comes from its own equal slice of the total, in order.
+        """
+        return enforce(
+            _sample(key, self, read_shape(sample_shape, "sample_shape"), stratified), check
+        )
+
+    def log_prob(self, indices: Any) -> Array:
+        """The log-probability of drawing each index, or NaN for one out of range."""
+        return _log_prob(self, read_indices(indices, "indices"))
+
+    def importance_weights(self, indices: Any, beta: Array | float) -> Array:
+        """`p ** -beta` for a batch of drawn indices, divided by the largest in the batch."""
+        return _importance_weights(self, read_indices(indices, "indices"), beta)
+
+    def _read_update(
+        self, indices: Any, new_weights: Any
+    ) -> tuple[Any, Scaled, Callable[[Fault], str]]:
+        values = read_array(new_weights)
+
+        def locate(fault: Fault) -> str:
+            if fault == Fault.INDEX_RANGE:
+                return locate_index(indices, self.size)
+            return Weights(values).locate(fault)
+
+        return read_indices(indices, "indices"), _read(values), locate
+
+
+def _read(values: Any) -> Scaled:
+    """On the host, float64 is split before it is narrowed, so that it keeps its range."""
+    if isinstance(values, np.ndarray) and values.dtype.kind in "fO" and values.dtype.itemsize > 4:
+        mantissa, exponent = np.frexp(values.astype(np.float64))
+        return Scaled(mantissa.astype(np.float32), exponent)
+    require_real(values.dtype, "weights")
+    return Scaled(values, np.int32(0))
+
+
+def _as_leaves(weights: Scaled, alpha: float) -> tuple[Scaled, Array]:
+    """`weights ** alpha` in a canonical form, and fault codes."""
+    values = lax.stop_gradient(weights.mantissa)
+    mantissa, exponent = Weights(values).split()
+    faults = Weights(values).faults(mantissa, jnp.where(mantissa == 0, 1, mantissa))
+    fraction, rest = jnp.frexp(mantissa)
+    exponent = exponent + rest + weights.exponent
+    if alpha != 1:
+        coarse = round(alpha * 32) / 32  # its product with an exponent is exact
+        power = exponent.astype(np.float32)
+        fine = power * (alpha - coarse) + alpha * jnp.log2(fraction)
+        whole = jnp.round(power * coarse + fine)
+        fraction = jnp.exp2((power * coarse - whole) + fine)
+        exponent = whole.astype(np.int32)
+    drawable = mantissa > 0
+    return Scaled(
+        jnp.where(faults > 0, np.nan, jnp.where(drawable, fraction, 0)),
+        jnp.where(drawable, exponent, _ZERO),
+    ), faults
+
+
+def _children(read: Callable[[Array, int], Array], layer: Scaled) -> tuple[list[Array], Array]:
+    """Eight masses on the scale of the largest, and that scale's exponent."""
+    exponents = [read(layer.exponent, column) for column in range(FANOUT)]
+    top = functools.reduce(jnp.maximum, exponents)
+    return [
+        read(layer.mantissa, column) * power_of_two(exponent - top)
+        for column, exponent in enumerate(exponents)
+    ], top
+
+
+def _under(node: Array) -> Callable[[Array, int], Array]:
+    return lambda array, column: pick(array, node * FANOUT + column)
+
+
+def _sum(read: Callable[[Array, int], Array], layer: Scaled) -> Scaled:
+    masses, top = _children(read, layer)
+    return Scaled(_tree.pairwise_sum(masses), top)
+
+
+@jax.jit(static_argnames="alpha")
+def _build(weights: Scaled, alpha: float) -> tuple[SumTree, Array]:
+    layer, faults = _as_leaves(weights, alpha)
+    layers = []
+    for _ in range(_tree.depth(len(faults))):
+        padding = 0, -len(layer.mantissa) % FANOUT
+        layers.append(
+            Scaled(
+                settle(jnp.pad(layer.mantissa, padding)),
+                settle(jnp.pad(layer.exponent, padding, constant_values=_ZERO)),
+            )
+        )
+        layer = _sum(lambda array, column: array[column::FANOUT], layers[-1])
+    return SumTree((*layers, layer), len(faults), alpha), worst(faults)
+
+
+def update_faults(tree: SumTree, indices: Array, weights: Scaled) -> Array:
+    _, faults = _as_leaves(weights, tree.alpha)
+    return worst(faults, flag(~in_range(indices, tree.size), Fault.INDEX_RANGE))
+
+
+@jax.jit
+def updated(tree: SumTree, indices: Array, weights: Scaled) -> tuple[SumTree, Array]:
+    fault = update_faults(tree, indices, weights)
+    leaves, _ = _as_leaves(weights, tree.alpha)
+    leaves = leaves._replace(
+        mantissa=jnp.where(in_range(indices, tree.size), leaves.mantissa, np.nan)
+    )
+    nodes = indices.clip(0, tree.size - 1).ravel()
+    fresh = Scaled(*(jnp.broadcast_to(part, indices.shape).ravel() for part in leaves))
+
+    def at(array: Array) -> Any:
+        return array.at[nodes]
+
+    # A scatter leaves the winner among repeats open, so borrow their slots to elect the last.
+    options = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+    ballots = at(tree._layers[0].exponent).max(lax.iota(np.int32, nodes.size) + 2**24, **options)
+    winners = settle(pick(ballots, nodes) - 2**24)
+    fresh = Scaled(*(pick(part, winners) for part in fresh))
+    layers: list[Scaled] = []
+    for layer in (tree._layers[0]._replace(exponent=ballots), *tree._layers[1:]):
+        if layers:
+            nodes = nodes // FANOUT
+            fresh = _sum(_under(nodes), layers[-1])
+        layers.append(
+            Scaled(
+                *(
+                    at(old).set(settle(new), **options)
+                    for old, new in zip(layer, fresh, strict=True)
+                )
+            )
+        )
+    return dataclasses.replace(tree, _layers=tuple(layers)), fault
+
+
+@jax.jit(static_argnames=("shape", "stratified"))
+def _sample(
+    key: Array, tree: SumTree, shape: tuple[int, ...], stratified: bool
+) -> tuple[Array, Array]:
+    position = _wide.widen(_bits.counters(shape))
+    strata = max(math.prod(shape), 1) if stratified else 1
+    return draw(tree, _bits.seed_of(key), position, strata), draw_fault(tree)
+
+
+def draw_fault(tree: SumTree) -> Array:
+    total = tree._layers[-1].mantissa[0]
+    return flag(total == 0, Fault.ZERO_WEIGHTS, flag(jnp.isnan(total), Fault.NAN_WEIGHT))
+
+
+def draw(tree: SumTree, seed: Seed, position: Wide, strata: int) -> Array:
+    """A draw for each position. Each aligned run of `strata` positions is stratified."""
+    node = jnp.zeros(position.low.shape, np.int32)
+    if strata == 1:
+        for height, layer in reversed(list(enumerate(tree._layers[:-1]))):
+            masses, _ = _children(_under(node), layer)
+            words = _bits.words(seed, Purpose.TREE, *position, height)
+            node = settle(node * FANOUT + _tree.choose(masses, words))
+    else:
+        width = _wide.from_int(2**62 // strata)
+        noise = Wide(*_bits.words(seed, Purpose.STRATUM, *position)[:2])
+        _, stratum = _wide.divide(position, _wide.widen(strata))
+        point = _wide.add(_wide.times(width, stratum.low), _wide.upper_product(noise, width))
+        node = descend_to(tree, point, _wide.times(width, strata))
+    return jnp.where(draw_fault(tree) == 0, node, BAD_INDEX)
+
+
+def descend_to(tree: SumTree, point: Wide, span: Wide) -> Array:
+    """The item that owns each point, when `range(span)` is shared out among the items in order."""
+    node = jnp.zeros(point.low.shape, np.int32)
+    for layer in reversed(tree._layers[:-1]):
+        masses, _ = _children(_under(node), layer)
+
+        def fork(bit: int, left: Array, right: Array) -> Array:
+            nonlocal point, span
+            goes_right, point, span = _share_out(left, right, point, span)
+            return goes_right
+
+        node = settle(node * FANOUT + _tree.follow_forks([settle(mass) for mass in masses], fork))
+    return node
+
+
+def _share_out(left: Array, right: Array, point: Wide, span: Wide) -> tuple[Array, Wide, Wide]:
+    """Which side owns the point, then the point and the span within that side."""
+    # The lighter side is rounded and the heavier gets the rest, so both stay precise.
+    lighter = _wide.from_float(
+        _bits.unit(*span) * 2.0**64 * (jnp.minimum(left, right) / (left + right))
+    )
+    left_span = _wide.where(left < right, lighter, _wide.subtract(span, lighter))
+    left_span = jax.tree.map(settle, left_span)
+    goes_right = ~_wide.less(point, left_span)
+    point = _wide.where(goes_right, _wide.subtract(point, left_span), point)
+    span = _wide.where(goes_right, _wide.subtract(span, left_span), left_span)
+    return jax.tree.map(settle, (goes_right, point, span))
+
+
+@jax.jit
+def _log_prob(tree: SumTree, indices: Array) -> Array:
+    item, root = (
+        Scaled(*(pick(part, at) for part in tree._layers[height]))
+        for height, at in ((0, indices), (-1, jnp.int32(0)))
+    )
+    log_probs = jnp.log(item.mantissa / root.mantissa) + (item.exponent - root.exponent).astype(
+        np.float32
+    ) * math.log(2)
+    return jnp.where(in_range(indices, tree.size), log_probs, np.nan)
+
+
+@jax.jit
+def _importance_weights(tree: SumTree, indices: Array, beta: Array) -> Array:
+    log_probs = _log_prob(tree, indices)
+    return jnp.exp(beta * (log_probs.min(initial=0) - log_probs))

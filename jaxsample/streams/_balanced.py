@@ -1,0 +1,130 @@
+"""Classes of one dataset, in balance."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsample import _bits, _shuffle, _wide
+from jaxsample._bits import Purpose
+from jaxsample._inputs import MAX_ITEMS, pick, read_count
+from jaxsample._wide import Wide
+from jaxsample.streams._base import Stream
+from jaxsample.streams._mixture import Mixture
+
+
+class Balanced(Stream):
+    """Each class in proportion to `count ** (1 / temperature)`, as closely as in a `Mixture`.
+
+    Within a class no item repeats before all were seen, also across epochs.
+
+    Args:
+        key: A PRNG key, or any Python integer.
+        labels: A concrete, hashable label for each item.
+        length: Positions in an epoch; by default, the number of items.
+        temperature: 1 keeps the natural frequencies, and the default makes them equal.
+    """
+
+    def __init__(
+        self,
+        key: Array | int,
+        labels: Any,
+        length: int | None = None,
+        *,
+        temperature: float = math.inf,
+    ) -> None:
+        if not temperature >= 1:
+            raise ValueError(
+                f"temperature must be from 1 (natural) to inf (equal), got {temperature}"
+            )
+        self._members, counts = group_by_class(number_classes(labels))
+        self._mixture = Mixture(0, counts, counts ** (1 / temperature), length)
+        super().__init__(key, self._mixture.length)
+
+    def prepare(self, epoch: Array, key: Array) -> Wide:
+        return self._mixture.prepare(epoch, key)
+
+    def at(self, prepared: Wide, position: Wide) -> Array:
+        places: Any = self._mixture._with(_seed=self._seed).at(prepared, position)
+        return pick(jnp.asarray(self._members), places)
+
+
+class BalancedBatches(Stream):
+    """Batches of `per_class` items from each of `classes_per_batch` different classes.
+
+    A position is a whole batch, so `batch(step, 1)` has indices `[1, classes * per_class]`, class
+    by class, and ranks get whole batches. All classes come up equally often. Within a class no
+    item repeats before all were seen; a batch in which a class starts again may hold one twice.
+
+    Args:
+        key: A PRNG key, or any Python integer.
+        labels: A concrete, hashable label for each item.
+        classes_per_batch: How many different classes a batch has.
+        per_class: How many items it has of each.
+        length: Batches in an epoch; by default, enough to hold as many items as the dataset.
+    """
+
+    static = ("_shape",)
+
+    def __init__(
+        self,
+        key: Array | int,
+        labels: Any,
+        classes_per_batch: int,
+        per_class: int,
+        length: int | None = None,
+    ) -> None:
+        self._members, counts = group_by_class(number_classes(labels))
+        classes = read_count(classes_per_batch, "classes_per_batch", 1, len(counts))
+        self._shape = classes, read_count(per_class, "per_class", 1, MAX_ITEMS // classes)
+        self._counts, self._starts = (
+            counts.astype(np.uint32),
+            (counts.cumsum() - counts).astype(np.int32),
+        )
+        super().__init__(
+            key, -(-len(self._members) // math.prod(self._shape)) if length is None else length
+        )
+
+    def prepare(self, epoch: Array, key: Array) -> Wide:
+        return _wide.times(self._length, epoch)
+
+    def at(self, prepared: Wide, position: Wide) -> Array:
+        classes, per_class = self._shape
+        total = len(self._counts)
+        slots = _wide.spread(_wide.add(prepared, position), classes)
+        lap, place = _wide.divide(slots, _wide.widen(total))
+        # One order of the classes is kept until it ends with a batch, so none comes twice in one.
+        order, _ = _wide.divide(lap, _wide.widen(classes // math.gcd(classes, total)))
+        order_seed = _bits.derive(self._seed, Purpose.BLEND, *order)
+        chosen = _shuffle.shuffle(order_seed, _wide.widen(total), place).low.astype(np.int32)[
+            ..., None
+        ]
+        count = _wide.widen(pick(jnp.asarray(self._counts), chosen))
+        offset = _shuffle.shuffle_again_and_again(
+            self._seed, count, _wide.spread(lap, per_class), chosen
+        )
+        places = pick(jnp.asarray(self._starts), chosen) + offset.low.astype(np.int32)
+        return pick(jnp.asarray(self._members), places).reshape(*position.low.shape, -1)
+
+
+def number_classes(labels: Any) -> np.ndarray:
+    """Each item's class, numbered by first appearance, which is the same in every process."""
+    if getattr(labels, "ndim", 1) != 1 or not len(labels):
+        raise ValueError("labels must be a non-empty vector, with one label for each item")
+    values = labels.tolist() if hasattr(labels, "tolist") else labels
+    numbers: dict[Any, int] = {}
+    # A scalar tensor hashes by identity, which would make each item a class of its own.
+    classes = [
+        numbers.setdefault(x.item() if hasattr(x, "item") else x, len(numbers)) for x in values
+    ]
+    for label, number in numbers.items():
+        if (label == label) is not True:  # NaN, or pandas' NA
+            raise ValueError(f"a label is missing at index {classes.index(number)}: {label!r}")
+    return np.array(classes, np.int32)
+
+
+def group_by_class(classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The items in order of class, and each class's count."""
+    return np.argsort(classes, stable=True).astype(np.int32), np.bincount(classes)

@@ -1,0 +1,137 @@
+"""Several sources in given proportions."""
+
+import math
+from fractions import Fraction
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsample import _bits, _shuffle, _tree, _wide
+from jaxsample._bits import Purpose, Seed
+from jaxsample._checks import enforce, worst
+from jaxsample._inputs import MAX_ITEMS, pick, read_array, read_count
+from jaxsample._rows import varying_like
+from jaxsample._weights import read_weights
+from jaxsample._wide import Wide
+from jaxsample.streams._base import Stream
+from jaxsample.streams._basic import MAX_SIZE
+
+
+class _Forks(NamedTuple):
+    """A halving of the sources. Entry i describes the fork between sources i - 1 and i."""
+
+    light_share: Wide  # of the lighter side, in units of 2**-64
+    light_is_left: Any
+
+
+class Mixture(Stream):
+    """Sources laid end to end, as in `ConcatDataset`, and read in given proportions.
+
+    In any stretch of the stream, each of S sources is within `2 * ceil(log2(S))` items of its
+    share. Each runs through its own shuffles, which carry on from one epoch into the next.
+
+    Args:
+        key: A PRNG key, or any Python integer.
+        sizes: The number of items in each source.
+        proportions: A concrete weight for each source, of any scale.
+        length: Positions in an epoch; by default, the sum of the sizes.
+
+    Examples:
+        >>> indices = js.streams.Mixture(0, [2, 100], [1, 1]).batch(0, 8).indices
+        >>> int((indices < 2).sum())
+        4
+    """
+
+    static = ("_is_wide",)
+
+    def __init__(
+        self, key: Array | int, sizes: Any, proportions: Any, length: int | None = None
+    ) -> None:
+        sizes = [read_count(size, "a size", 0, MAX_SIZE) for size in sizes]
+        shares = _read_proportions(proportions, len(sizes))
+        total = read_count(sum(sizes), "the sum of the sizes", 1, MAX_SIZE)
+        super().__init__(key, total if length is None else length)
+        used = np.flatnonzero(shares)
+        if empty := [int(source) for source in used if not sizes[source]]:
+            raise ValueError(f"source {empty[0]} is empty, but its proportion is not zero")
+        starts = [0, *accumulate(sizes)]
+        self._sizes, self._starts = (
+            _wide.from_ints([of[i] for i in used]) for of in (sizes, starts)
+        )
+        self._forks = _halve(shares[used])
+        self._is_wide = total > MAX_ITEMS
+
+    def prepare(self, epoch: Array, key: Array) -> Wide:
+        return _wide.times(self._length, epoch)
+
+    def at(self, prepared: Wide, position: Wide) -> Array | Wide:
+        source, count = _blend(self._seed, self._forks, _wide.add(prepared, position))
+        size, start = jax.tree.map(
+            lambda part: pick(jnp.asarray(part), source), (self._sizes, self._starts)
+        )
+        index = _wide.add(start, _shuffle.shuffle_again_and_again(self._seed, size, count, source))
+        return index if self._is_wide else index.low.astype(np.int32)
+
+
+def _read_proportions(proportions: Any, count: int) -> np.ndarray:
+    shares = np.asarray(read_array(proportions))
+    if shares.shape != (count,):
+        raise ValueError(f"expected {count} proportions, got shape {shares.shape}")
+    rows = read_weights(shares)
+    with jax.ensure_compile_time_eval():
+        enforce((None, worst(_tree.build(rows).faults())), True, rows.locate)
+    return shares.astype(np.float64)
+
+
+def _halve(shares: np.ndarray) -> _Forks:
+    sums = [0, *accumulate(map(Fraction, shares.tolist()))]
+    light_shares, is_left = [2**63] * len(shares), np.zeros(len(shares), bool)
+    ranges = [(0, len(shares))]
+    for low, high in ranges:
+        if (middle := (low + high) // 2) > low:
+            left, right = sums[middle] - sums[low], sums[high] - sums[middle]
+            light_shares[middle] = math.ceil(min(left, right) / (left + right) * 2**64)
+            is_left[middle] = left <= right
+            ranges += (low, middle), (middle, high)
+    return _Forks(_wide.from_ints(light_shares), is_left)
+
+
+def _blend(seed: Seed, forks: _Forks, count: Wide) -> tuple[Array, Wide]:
+    """The source of item number `count`, and how many items that source gave before it.
+
+    A fork whose lighter side has the share a cuts its items into runs of about 1 / a, and gives
+    that side one item of each run. Choosing it at random keeps ranks from locking to a source.
+    """
+    forks = jax.tree.map(jnp.asarray, forks)
+
+    def descend(_: Array, state: tuple[Array, Array, Wide]) -> tuple[Array, Array, Wide]:
+        low, high, count = state
+        middle = (low + high) // 2
+        share, light_is_left = jax.tree.map(lambda part: pick(part, middle), forks)
+        share = _wide.where(middle > low, share, _wide.from_int(2**63))
+        run, fraction = _wide.upper_product(count, share), _wide.lower_product(count, share)
+        before, _ = _wide.divide(fraction, share)
+        after, _ = _wide.divide(Wide(~fraction.high, ~fraction.low), share)
+        noise = Wide(*_bits.words(seed, Purpose.BLEND, *run, middle)[:2])
+        chosen = _wide.upper_product(noise, _wide.add(_wide.add(before, after), _wide.widen(1)))
+        is_light = (chosen.high == before.high) & (chosen.low == before.low)
+        light_count = _wide.add(run, _wide.widen(_wide.less(chosen, before)))
+        own_count = _wide.where(is_light, light_count, _wide.subtract(count, light_count))
+        goes_left = (is_light == light_is_left) & (middle > low)
+        return (
+            jnp.where(goes_left, low, middle),
+            jnp.where(goes_left, middle, high),
+            _wide.where(middle > low, own_count, count),
+        )
+
+    sources = len(forks.light_is_left)
+    zeros = jnp.zeros_like(count.low, np.int32)
+    start = jax.tree.map(
+        lambda x: varying_like(x, seed, forks, count), (zeros, zeros + sources, count)
+    )
+    source, _, count = lax.fori_loop(0, (sources - 1).bit_length(), descend, start)
+    return source, count

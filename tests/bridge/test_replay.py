@@ -1,0 +1,130 @@
+import copy
+import json
+import pickle
+
+import jax
+import numpy as np
+import pytest
+import torch
+from torch.utils import data
+
+import jaxsample as js
+import torch_compat as tc
+from tests.bridge.test_contract import Echo, flatten, take
+from tests.stats import assert_follows
+
+
+def segments(**options):
+    return tc.SegmentSampler([5, 0, 2, 7], 3, seed=0, **options)
+
+
+def test_segments_follow_the_lengths_and_ranks_split_one_draw():
+    drawn = take(segments(), 9000)
+    assert_follows([segment.episode for segment in drawn], [5, 0, 2, 7])
+    assert all(segment.stop - segment.start == 3 for segment in drawn)
+    assert flatten(take(segments().shard(3, 1).batched(7), 9)) == drawn[1::3][:63]
+    assert next(iter(segments().batched(4, tensors=True))).tolist() == list(map(list, drawn[:4]))
+
+
+@pytest.mark.filterwarnings("ignore:os.fork")
+def test_segments_go_on_resume_and_reach_workers():
+    drawn, sampler = take(segments(), 60), segments()
+    iterator = iter(sampler)
+    assert take(sampler, 5) + take(iterator, 5) == drawn[:10]
+    resumed = iter(segments().batched(4))
+    resumed.load_state_dict(iterator.state_dict())
+    assert next(resumed) == take(pickle.loads(pickle.dumps(sampler)), 4) == drawn[10:14]
+    with pytest.raises(ValueError, match="mode"):
+        iter(segments(mode="inside")).load_state_dict(iterator.state_dict())
+    loader = data.DataLoader(
+        Echo(), batch_sampler=segments().batched(4), collate_fn=list, num_workers=2
+    )
+    assert flatten(take(loader, 5)) == drawn[:20]
+
+
+def test_episodes_grow_while_the_sampler_runs(caplog):
+    lengths = []
+    batches = iter(tc.SegmentSampler(lambda: lengths, 2, mode="inside").batched(50))
+    lengths.append(2)
+    assert set(next(batches)) == {(0, 0, 2)}
+    lengths[:] = 3, 0, 2
+    with jax.log_compiles():
+        assert set(next(batches)) == {(0, 0, 2), (0, 1, 3), (2, 0, 2)}
+    assert "Compiling" not in caplog.text
+
+
+def test_ranks_can_keep_to_their_own_episodes():
+    own = take(segments(own_episodes=True).shard(2, 0), 9000)
+    assert_follows([segment.episode for segment in own], [5, 0, 2, 0])
+    for world, rank in (3, 1), (6, 5):
+        with pytest.raises(ValueError, match=f"no episode.*rank {rank} of {world}"):
+            next(iter(segments(own_episodes=True).shard(world, rank)))
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_an_update_counts_from_the_next_draw(batched):
+    sampler = tc.PrioritizedSampler(torch.zeros(100))
+    with pytest.raises(ValueError, match="all zero"):
+        next(iter(sampler))
+    iterator = iter(sampler.batched(3) if batched else sampler)
+    for index in range(1, 5):
+        sampler.update(
+            torch.tensor([index - 1, index, index]), torch.tensor([0, 0, 1e-9], requires_grad=True)
+        )
+        assert next(iterator) == ([index] * 3 if batched else index)
+
+
+def test_alpha_strata_and_importance_weights():
+    assert_follows(list(tc.PrioritizedSampler([1, 0, 9], 9000, alpha=0.5, seed=0)), [1, 0, 3])
+    sampler = tc.PrioritizedSampler([1, 0, 9], 12, alpha=0.5, strata=4)
+    assert list(sampler.batched(4)) == [[0, 2, 2, 2]] * 3
+    torch.testing.assert_close(sampler.importance_weights([0, 2], 1.0), torch.tensor([1, 1 / 3]))
+
+
+def test_priorities_are_part_of_the_state():
+    sampler = tc.PrioritizedSampler(np.ones(40), seed=0)
+    iterator = iter(sampler)
+    take(iterator, 5)
+    sampler.update(range(20), np.arange(20) * 1e-3)
+    fresh = tc.PrioritizedSampler(np.zeros(40), seed=0)
+    resumed = iter(fresh)
+    resumed.load_state_dict(json.loads(json.dumps(iterator.state_dict())))
+    assert torch.equal(fresh.priorities, sampler.priorities)
+    assert list(resumed) == list(iterator)
+
+
+def test_a_bad_update_sets_nothing_and_a_deep_copy_is_independent():
+    sampler = tc.PrioritizedSampler([0, 1, 0])
+    for indices, values, text in [
+        ([0, 3], [1, 1], "range"),
+        ([0, 1], [1, -1], "negative"),
+        ([0, 1], [1, 1, 1], "shape"),
+    ]:
+        with pytest.raises(ValueError, match=text):
+            sampler.update(indices, values)
+    copy.deepcopy(sampler).update([0], [9])
+    assert list(sampler) == [1, 1, 1] and sampler.priorities.tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize("world", [1, 3, 7])
+def test_bucket_ranks_get_equally_many_batches_and_each_item_once(world):
+    lengths = np.random.default_rng(0).integers(1, 100, 500)
+    stream, seen = js.streams.Bucketed(4, lengths, 300), []
+    for rank in range(world):
+        sampler = tc.BucketBatchSampler(torch.tensor(lengths), 300, seed=4).shard(world, rank)
+        length, batches = len(sampler), list(sampler)
+        assert length == len(batches) == stream.steps_per_epoch(1, world)
+        assert all(0 < len(batch) * lengths[batch].max() <= 300 for batch in batches)
+        for step in 0, length - 1:
+            indices, mask, _ = jax.device_get(stream.take(step, num_replicas=world, rank=rank))
+            assert batches[step] == indices[mask].tolist()
+        seen += flatten(batches)
+    assert sorted(seen) == list(range(500))
+
+
+def test_a_mixture_reads_a_concat_dataset():
+    both = data.ConcatDataset([["a"] * 3, ["b"] * 50])
+    assert [both[index] for index in tc.MixtureSampler(both, torch.tensor([3, 1]), 40)].count(
+        "a"
+    ) == 30
+    assert max(tc.MixtureSampler([1, 2**40], [1, 1], 20, seed=0)) > 2**32

@@ -1,0 +1,119 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+
+from jaxsample.streams import Balanced, BalancedBatches, Bucketed, Mixture
+from tests.stats import assert_follows, assert_uniform
+
+
+def run(stream, count):
+    return np.asarray(stream.batch(0, count, endless=True).indices)
+
+
+def assert_no_early_repeat(items, members):
+    laps = items[: len(items) - len(items) % len(members)].reshape(-1, len(members))
+    np.testing.assert_array_equal(np.sort(laps), np.broadcast_to(members, laps.shape))
+    assert len(np.unique(laps, axis=0)) > 1
+
+
+@pytest.mark.parametrize("proportions", [[1, 1, 0, 0, 0], [0.5, 0.3, 0, 0.19, 0.01], [1e-60] * 5])
+def test_a_mixture_holds_its_proportions_in_every_stretch(proportions):
+    sizes = [7, 300, 3, 65, 20]
+    starts, indices = np.cumsum([0, *sizes]), run(Mixture(0, sizes, proportions, 1001), 20_000)
+    sources = np.searchsorted(starts, indices, "right") - 1
+    for source, share in enumerate(np.divide(proportions, sum(proportions))):
+        lead = np.cumsum(sources == source) - share * np.arange(1, 20_001)
+        assert np.ptp(lead) <= 6 * (share > 0)
+        if share:
+            assert_no_early_repeat(
+                indices[sources == source], np.arange(*starts[source : source + 2])
+            )
+
+
+def test_no_rank_is_locked_to_one_source():
+    assert_uniform(run(Mixture(0, [1, 1], [1, 1]), 20_000)[::2], 2)
+
+
+def test_a_mixture_seeks_far_ahead():
+    indices = Mixture(0, [10, 10**9], [1, 3], 10**12).batch(2**31, 400).indices
+    assert (indices < 10).sum() == 100
+
+
+@pytest.mark.parametrize("temperature", [1, 2, np.inf])
+def test_class_balance(temperature):
+    labels = np.random.default_rng(0).permutation(np.repeat([0, 1, 2], [400, 100, 4]))
+    indices = run(Balanced(0, labels, temperature=temperature), 20_000)
+    assert_follows(labels[indices], np.bincount(labels) ** (1 / temperature))
+    for label in range(3):
+        assert_no_early_repeat(indices[labels[indices] == label], np.flatnonzero(labels == label))
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        list("baab"),
+        [None, (1, 2), (1, 2), None],
+        pd.Series(list("xyyx"), index=[3, 2, 1, 0], dtype="category"),
+        np.array([1, "1", "1", 1], object),
+    ],
+)
+def test_labels_of_any_hashable_kind(labels):
+    expected = run(Balanced(0, list(jnp.array([0, 1, 1, 0]))), 40)
+    np.testing.assert_array_equal(run(Balanced(0, labels), 40), expected)
+
+
+def test_batches_of_a_few_items_from_each_of_several_classes():
+    labels = np.arange(95) % 10
+    batches = run(BalancedBatches(0, labels, 4, 3), 3000)
+    classes = labels[batches].reshape(3000, 4, 3)
+    assert (classes == classes[..., :1]).all()
+    assert (np.diff(np.sort(classes[..., 0])) > 0).all()
+    np.testing.assert_array_equal(np.bincount(classes.ravel()), 3600)
+    assert len(np.unique(np.sort(classes[..., 0]), axis=0)) > 200
+    for label in 0, 9:
+        assert_no_early_repeat(batches[labels[batches] == label], np.flatnonzero(labels == label))
+
+
+@pytest.mark.parametrize("world", [None, 3, 7])
+def test_buckets_hold_each_item_once_within_the_budget(world):
+    lengths = np.random.default_rng(0).lognormal(4, 1, 3000).astype(int).clip(max=2000)
+    stream = Bucketed(0, lengths, 2000, num_buckets=6)
+    steps = stream.steps_per_epoch(1, world or 1)
+    batches = jax.lax.map(lambda step: stream.take(step, num_replicas=world), jnp.arange(2 * steps))
+    indices, mask, buckets = jax.device_get(batches)
+    sizes, widths = np.moveaxis(np.array(stream.shapes)[buckets], -1, 0)
+    assert len(stream.shapes) == 6 and (sizes * widths <= 2000).all()
+    assert mask.any(-1).all() and (mask.sum(-1) <= sizes).all()
+    assert (lengths[indices] <= widths[..., None]).all()
+    first, second = (indices[epoch][mask[epoch]] for epoch in (slice(steps), slice(steps, None)))
+    np.testing.assert_array_equal(np.sort([first, second]), [np.arange(3000)] * 2)
+    assert (first != second).mean() > 0.9
+
+
+def test_boundaries_waste_the_fewest_tokens():
+    lengths = np.repeat([1, 2, 10, 11, 50], [5, 1, 1, 9, 1])
+    assert [width for _, width in Bucketed(0, lengths, 50, num_buckets=3).shapes] == [2, 11, 50]
+    assert Bucketed(0, np.arange(5000), 9999, num_buckets=1, max_batch_size=1).shapes == (
+        (1, 4999),
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "text"),
+    [
+        (lambda: Mixture(0, [1, 0], [1, 1]), "source 1 is empty"),
+        (lambda: Mixture(0, [1, 1], [1, -1]), "negative at index 1"),
+        (lambda: Mixture(0, [1, 1], [1]), "2 proportions"),
+        (lambda: Balanced(0, [0, np.nan]), "missing at index 1"),
+        (lambda: Balanced(0, pd.Series([0, None], dtype="Int64")), "missing at index 1"),
+        (lambda: Balanced(0, np.eye(2)), "vector"),
+        (lambda: Balanced(0, [0], temperature=0.5), "temperature"),
+        (lambda: BalancedBatches(0, [0, 1], 3, 1), "classes_per_batch"),
+        (lambda: Bucketed(0, [3, 11], 10), "item 1 has length 11"),
+    ],
+)
+def test_bad_arguments(call, text):
+    with pytest.raises(ValueError, match=text):
+        call()

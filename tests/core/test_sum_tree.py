@@ -1,0 +1,115 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxsample as js
+from jaxsample import _sum_tree, _wide
+from tests import oracles
+from tests.core.test_checks import BAD_WEIGHTS, TRACED_ERRORS
+from tests.stats import assert_follows
+
+KEY = jax.random.key(0)
+rng = np.random.default_rng(0)
+WEIGHTS = rng.random(70) * (rng.random(70) < 0.7)
+
+
+@pytest.mark.parametrize("stratified", [False, True])
+@pytest.mark.parametrize("alpha", [0, 0.6, 1])
+def test_frequencies(stratified, alpha):
+    tree = js.SumTree.empty(70, alpha=alpha).update(np.arange(70), WEIGHTS)
+    draws = jax.vmap(lambda key: tree.sample(key, 2, stratified=stratified))(
+        jax.random.split(KEY, 40_000)
+    )
+    assert_follows(draws[np.arange(40_000), np.arange(40_000) % 2], WEIGHTS**alpha * (WEIGHTS > 0))
+
+
+def test_stratified_counts_are_close():
+    counts = np.bincount(
+        js.SumTree.build(weights=WEIGHTS).sample(KEY, 5000, stratified=True), minlength=70
+    )
+    assert abs(counts - 5000 * oracles.normalise(WEIGHTS)).max() < 2
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        np.float32([3e38, 0, 3e38, 3e38]),
+        np.float32([1e-40, 1e-40, 2e-40, 0]),
+        np.array([1e-300, 3e-300, 0, 1e-308]),
+        np.float32(10 ** rng.uniform(-20, 0, 500)),
+    ],
+)
+@pytest.mark.parametrize("alpha", [0.6, 1])
+def test_implied_probabilities(weights, alpha):
+    tree, true = (
+        js.SumTree.build(weights=weights, alpha=alpha),
+        oracles.normalise(np.float64(weights) ** alpha),
+    )
+    items = np.arange(len(weights))
+    oracles.assert_exact(np.exp(np.float64(tree.log_prob(items))), true)
+
+    descend = jax.jit(lambda point: _sum_tree.descend_to(tree, point, _wide.from_int(2**62)))
+    ends = np.zeros(len(items), np.uint64)  # how many points lead to each item or one before it
+    for bit in reversed(range(63)):
+        trial = ends + np.uint64(1 << bit)
+        inside = np.asarray(descend(_wide.from_ints(trial - np.uint64(1)))) <= items
+        ends = np.where(inside & (trial <= 2**62), trial, ends)
+    oracles.assert_exact(np.diff(ends, prepend=np.uint64(0)) / 2.0**62, true)
+
+
+def test_light_items_survive_a_heavy_one():
+    tree = js.SumTree.build(weights=[1e-200, 3e-200, 0]).update(2, 1e200).update(2, 0)
+    assert_follows(tree.sample(KEY, 20_000), [1, 3, 0])
+
+
+def test_no_drift_as_priorities_fall():
+    indices = rng.integers(1000, size=(10_000, 8))
+    values = np.float32(rng.random((10_000, 8)) * np.geomspace(1, 1e-5, 10_000)[:, None])
+    start = js.SumTree.build(weights=np.ones(1000))
+    tree, _ = lax.scan(lambda tree, update: (tree.update(*update), None), start, (indices, values))
+    weights = np.ones(1000, np.float32)
+    for index, value in zip(indices.ravel(), values.ravel(), strict=True):
+        weights[index] = value
+    np.testing.assert_allclose(tree.total, weights.sum(dtype=np.float64), rtol=1e-6)
+    jax.tree.map(np.testing.assert_array_equal, tree, js.SumTree.build(weights=weights))
+
+
+def test_the_last_of_a_repeated_index_wins():
+    assert js.SumTree.empty(3).update([1, 1, 2, 1], [5, 9, 1, 2]).total == 3
+    assert js.SumTree.empty(3).update([0, 1], 4).update([], []).total == 8
+
+
+def test_importance_weights():
+    tree = js.SumTree.build(weights=[1, 4, 16, 1e-3], alpha=0.5)
+    np.testing.assert_allclose(
+        tree.importance_weights([2, 0, 1], 0.5), [0.5, 1, 0.5**0.5], rtol=1e-6
+    )
+
+
+def test_drawing_from_an_empty_tree():
+    tree = js.SumTree.empty(9)
+    with pytest.raises(ValueError, match="all zero"):
+        tree.sample(KEY)
+    assert tree.total == 0 and tree.sample(KEY, check=False) == 2**31 - 1
+
+
+@pytest.mark.parametrize(("row", "cause"), BAD_WEIGHTS[:-1])
+def test_a_bad_priority_leaves_the_tree_intact(row, cause):
+    tree = js.SumTree.build(weights=[1, 2, 3])
+    for dtype in np.float32, np.float64:
+        with pytest.raises(ValueError, match=f"{cause} at index 1"):
+            tree.update([0, 1, 2], np.array(row, dtype))
+    with pytest.raises(TRACED_ERRORS, match=cause):
+        jax.jit(lambda row: tree.update(jnp.arange(3), row).total)(
+            np.float32(row)
+        ).block_until_ready()
+    assert tree.total == 6
+    assert tree.update([0, 1, 2], row, check=False).sample(KEY, check=False) == 2**31 - 1
+
+
+@pytest.mark.parametrize("index", [-1, 3, 2**32])
+def test_an_update_out_of_range(index):
+    with pytest.raises(ValueError, match=f"index is out of range: got {index}"):
+        js.SumTree.empty(3).update([index], [1])

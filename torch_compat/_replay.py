@@ -1,0 +1,266 @@
+"""Samplers over data that changes while they run."""
+
+import base64
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array
+
+from jaxsample import SumTree, _segments, _sum_tree, streams
+from jaxsample._checks import enforce
+from jaxsample._inputs import read_array, read_count
+from jaxsample._wide import Wide
+from jaxsample.streams._base import MAX_LENGTH
+from torch_compat._dlpack import call_jax, to_host
+from torch_compat._passes import Cursor
+from torch_compat._reader import Chunking, Reader
+from torch_compat._runtime import on_cpu
+from torch_compat._sampler import Sampler
+from torch_compat._state import State, digest
+
+
+class Segment(NamedTuple):
+    """The steps `[start, stop)` of an episode. Those outside the episode are padding."""
+
+    episode: int
+    start: int
+    stop: int
+
+
+class SegmentSampler(Sampler):
+    """An endless stream of `Segment`s from episodes that grow: see `js.sample_segments`.
+
+    The lengths are read for each batch or, without `batched`, for every 64 segments. A resume
+    restores the position in the random stream, so equal lengths give the same segments again.
+
+    Args:
+        lengths: The episodes' lengths, or a function that returns the current ones.
+        window: The steps in a segment.
+        generator: A source for the seed.
+        mode: "overhang", "overhang_start" or "inside".
+        weights: A weight for each episode, or a function that returns the current ones.
+        buckets: Weights for equal groups of episodes, oldest first.
+        own_episodes: Keep rank r to the episodes r, r + world, ..., for sharded storage.
+        seed: Any Python integer, or a JAX key.
+    """
+
+    _chunking = Chunking(256, 4, is_live=True)
+    _single_block = 64
+
+    def __init__(
+        self,
+        lengths: Any,
+        window: int,
+        generator: torch.Generator | None = None,
+        *,
+        mode: str = "overhang",
+        weights: Any = None,
+        buckets: Any = None,
+        own_episodes: bool = False,
+        seed: Any = None,
+    ) -> None:
+        super().__init__(generator, seed)
+        self._rule, self._own_episodes, self._is_endless = (
+            _segments.Rule.read(window, mode),
+            bool(own_episodes),
+            True,
+        )
+        self._lengths, self._weights, self._buckets = map(_snapshot, (lengths, weights, buckets))
+        self._define(
+            lambda: streams.Uniform(0, 1, MAX_LENGTH),
+            sampler="SegmentSampler",
+            window=self._rule.window,
+            mode=mode,
+            own_episodes=self._own_episodes,
+            **{
+                name: digest(value)
+                if isinstance(value, np.ndarray)
+                else "none"
+                if value is None
+                else "live"
+                for name, value in (("weights", self._weights), ("buckets", self._buckets))
+            },
+        )
+        if not (callable(lengths) or callable(weights)):
+            self._weigh()
+
+    def _weigh(self) -> "_Windows":
+        own = slice(self.rank, None, self.num_replicas) if self._own_episodes else slice(None)
+        lengths, weights = (
+            x if x is None else np.asarray(read_array(to_host(x()) if callable(x) else x))[own]
+            for x in (self._lengths, self._weights)
+        )
+        episodes = _segments.read_episodes(lengths, weights, self._buckets, self._rule)
+        place = f", among those of rank {self.rank} of {self.num_replicas}" if own.step else ""
+        with on_cpu():
+            tree = enforce(_weigh(episodes, self._rule), True, lambda f: episodes.locate(f) + place)
+        return _Windows(tree, episodes.lengths, self._rule)
+
+    def _read(self, reader: Reader, first: int, count: int) -> np.ndarray:
+        rows = reader.read(_draw_windows, first, count, self._weigh()).astype(np.int64)
+        if self._own_episodes:
+            rows[:, 0] = rows[:, 0] * self.num_replicas + self.rank
+        return rows
+
+    def _as_python(self, items: np.ndarray) -> list[Any]:
+        return list(map(Segment._make, items.tolist()))
+
+
+def _snapshot(value: Any) -> Any:
+    return value if value is None or callable(value) else np.array(read_array(to_host(value)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _Windows:
+    tree: Any
+    lengths: Any
+    rule: _segments.Rule = dataclasses.field(metadata={"static": True})
+
+
+_weigh = jax.jit(_segments.weigh, static_argnums=1)
+
+
+def _draw_windows(windows: _Windows, opened: Any, position: Wide) -> Array:
+    episode, start = _segments.draw(
+        opened[0], windows.tree, windows.lengths, position, windows.rule
+    )
+    return jnp.stack([episode, start, start + windows.rule.window], axis=-1)
+
+
+class PrioritizedSampler(Sampler):
+    """Draws in proportion to `priorities ** alpha`, which `update` changes: see `js.SumTree`.
+
+    Each index or batch is drawn with the priorities of that moment; a loader with workers draws
+    a few batches ahead. Shards and batched forms in one process share the priorities. The saved
+    state holds them all, so it takes O(n).
+
+    Args:
+        priorities: A priority for each item. Zero is never drawn, so a buffer can start as zeros.
+        num_samples: Draws in an epoch; by default, the number of items.
+        generator: A source for the seed.
+        alpha: The exponent of the priorities.
+        strata: Stratify each run of this many draws, such as a global batch.
+        seed: Any Python integer, or a JAX key.
+
+    Examples:
+        >>> sampler = tc.PrioritizedSampler(torch.zeros(3), seed=0)
+        >>> sampler.update([2], [0.5])
+        >>> list(sampler)
+        [2, 2, 2]
+    """
+
+    _chunking = Chunking(256, 4, is_live=True)
+    _single_block = 1
+
+    def __init__(
+        self,
+        priorities: Any,
+        num_samples: int | None = None,
+        generator: torch.Generator | None = None,
+        *,
+        alpha: float = 1.0,
+        strata: int = 1,
+        seed: Any = None,
+    ) -> None:
+        super().__init__(generator, seed)
+        self._store = _Priorities(
+            to_host(priorities), float(alpha), read_count(strata, "strata", 1)
+        )
+        size = len(self._store.values)
+        self._define(
+            lambda: streams.Uniform(0, size, num_samples),
+            sampler="PrioritizedSampler",
+            size=size,
+            alpha=float(alpha),
+            strata=self._store.strata,
+        )
+
+    @property
+    def priorities(self) -> torch.Tensor:
+        """A float64 copy of the current priorities."""
+        return torch.tensor(self._store.values)
+
+    def update(self, indices: Any, priorities: Any) -> None:
+        """Set priorities in O(log n) each. Of repeats the last wins; an error sets none."""
+        self._store.update(to_host(indices), to_host(priorities))
+
+    def importance_weights(self, indices: Any, beta: float) -> torch.Tensor:
+        """`p ** -beta` for a batch, by the current priorities, divided by the largest in it."""
+        return call_jax(
+            lambda at: self._store.tree.importance_weights(at, beta), torch.as_tensor(indices)
+        )
+
+    def _read(self, reader: Reader, first: int, count: int) -> np.ndarray:
+        return self._store.read(reader, first, count, self.num_replicas)
+
+    def _changing(self) -> State:
+        return {"priorities": base64.b64encode(self._store.values.astype("<f8").data).decode()}
+
+    def _restore(self, state: State) -> Cursor:
+        cursor = super()._restore(state)
+        self._store.replace(np.frombuffer(base64.b64decode(state["priorities"]), "<f8"))
+        return cursor
+
+
+class _Priorities:
+    """The values on the host, and their tree, which is updated in place."""
+
+    def __init__(self, values: Any, alpha: float, strata: int) -> None:
+        self.alpha, self.strata = alpha, strata
+        self.replace(values)
+
+    def replace(self, values: Any) -> None:
+        with on_cpu():
+            self.tree = SumTree.build(weights=read_array(values), alpha=self.alpha)
+        self.values = np.array(values, np.float64)
+        self._drawn: tuple[Any, dict[int, Any]] = None, {}
+
+    def update(self, indices: Any, values: Any) -> None:
+        places, scaled, locate = self.tree._read_update(indices, values)
+        with on_cpu():
+            enforce((None, _update_faults(self.tree, places, scaled)), True, locate)
+            self.tree = _update_in_place(self.tree, places, scaled)
+        self.values[places] = values
+        self._drawn = None, {}
+
+    def read(self, reader: Reader, first: int, count: int, stride: int) -> np.ndarray:
+        if count > 1:
+            return self._draw(reader, first, count)
+        # Single draws are made many at a time, and thrown away when a priority changes.
+        if self._drawn[0] is not reader or first not in self._drawn[1]:
+            drawn = self._draw(reader, first, 256)[:, None]
+            self._drawn = (
+                reader,
+                dict(zip(range(first, first + 256 * stride, stride), drawn, strict=True)),
+            )
+        return self._drawn[1][first]
+
+    def _draw(self, reader: Reader, first: int, count: int) -> np.ndarray:
+        drawn = reader.read(_draw_priorities, first, count, _Strata(self.tree, self.strata))
+        if drawn[0] >= len(self.values):
+            raise ValueError("priorities are all zero: update some before drawing")
+        return drawn
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return _Priorities, (self.values, self.alpha, self.strata)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _Strata:
+    tree: SumTree
+    count: int = dataclasses.field(metadata={"static": True})
+
+
+def _draw_priorities(strata: _Strata, opened: Any, position: Wide) -> Array:
+    return _sum_tree.draw(strata.tree, opened[0], position, strata.count)
+
+
+_update_faults = jax.jit(_sum_tree.update_faults)
+_update_in_place = jax.jit(lambda *arguments: _sum_tree.updated(*arguments)[0], donate_argnums=0)
