@@ -35,7 +35,7 @@ def _store_vectorised(array: Array) -> Array:
     if array.size < _LARGE:
         return _store(array)
     squeezed = array.squeeze()
-    if squeezed.ndim == 1 and array.size % 8:
+    if squeezed.ndim == 1 and array.size % 2:
         grid = lax.iota(np.int32, array.size + -array.size % _LANES).reshape(-1, _LANES)
         return _store(pick(squeezed, grid)).ravel()[: array.size].reshape(array.shape)
     if squeezed.shape[-1] < min(32, squeezed.shape[0]):

@@ -168,17 +168,15 @@ def _sample(key: Array, episodes: Episodes, batch_size: int, rule: Rule) -> tupl
 def weigh(episodes: Episodes, rule: Rule) -> tuple[_tree.Tree, Array]:
     """A tree over the episodes, and a fault code."""
     lengths, weights, buckets = lax.stop_gradient(episodes)
-    sizes = lengths.astype(np.float32)
-    bad_length = (sizes.min() < 0) | (sizes.max() >= _MAX_LENGTH)
-    faults = [flag(bad_length, Fault.LENGTH_RANGE)]
-    masses = jnp.maximum(lengths - (rule.shortest - 1), 0) if rule.shortest > 1 else sizes
+    spans = jnp.maximum(lengths - (rule.shortest - 1), 0)
+    tree = _tree.build(Weights(jnp.where(in_range(lengths, _MAX_LENGTH), spans, -1)))
+    faults = [flag(tree.total < 0, Fault.LENGTH_RANGE)]
     if weights is not None:
-        masses = _without_short(jnp, weights.values, lengths, rule)
+        tree = _tree.build(Weights(_without_short(jnp, weights.values, lengths, rule)))
     elif buckets is not None:
         groups = _tree.build(buckets)
-        masses = _by_recency(lengths, buckets.mass(groups.peak), rule, otherwise=masses)
+        tree = _tree.build(Weights(_by_recency(lengths, buckets.mass(groups.peak), rule, spans)))
         faults.append(groups.faults())
-    tree = _tree.build(Weights(masses))
     return tree, worst(flag(tree.total == 0, Fault.NO_WINDOW, tree.faults()), *faults)
 
 

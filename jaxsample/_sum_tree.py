@@ -29,9 +29,10 @@ from jaxsample._tree import FANOUT
 from jaxsample._weights import Weights, power_of_two, require_real
 from jaxsample._wide import Wide
 
-_ZERO = np.int32(-(2**24))  # the exponent of a zero weight, below that of any other
-_MAX_ALPHA = 100
+_ZERO = np.int16(-(2**15))  # the exponent of a zero weight, below that of any other
+_MAX_ALPHA = 16  # so that exponents fit in int16
 MAX_SIZE = 2**30
+_ABOVE_ANY_LEAF = 2**30  # the bits of 2.0, above which floats rise as their bits do
 
 
 class Scaled(NamedTuple):
@@ -86,15 +87,14 @@ class SumTree:
     def total(self) -> Array:
         """The sum of `weights ** alpha`, as a float32. Draws do not need it to fit one."""
         mantissa, exponent = self._layers[-1]
-        return jnp.ldexp(mantissa[..., 0], exponent[..., 0].clip(-300, 300))
+        return jnp.ldexp(mantissa[..., 0], exponent[..., 0].clip(-300, 300).astype(np.int32))
 
     def update(self, indices: Any, new_weights: Any, *, check: bool = True) -> "SumTree":
         """A tree with new weights at `indices`. Of repeated indices, the last one wins.
 
         With `check=False`, a bad index or weight makes every later draw `iinfo(int32).max`.
         """
-        places, values, locate = self._read_update(indices, new_weights)
-        return enforce(updated(self, places, values), check, locate)
+        return updated(self, *self._read_update(indices, new_weights, check))
 
     def sample(
         self, key: Array, sample_shape: Shape = (), *, stratified: bool = False, check: bool = True
@@ -115,9 +115,8 @@ class SumTree:
         """`p ** -beta` for a batch of drawn indices, divided by the largest in the batch."""
         return _importance_weights(self, read_indices(indices, "indices"), beta)
 
-    def _read_update(
-        self, indices: Any, new_weights: Any
-    ) -> tuple[Any, Scaled, Callable[[Fault], str]]:
+    def _read_update(self, indices: Any, new_weights: Any, check: bool) -> tuple[Array, Scaled]:
+        """Checked before the tree is touched. Guarding the tree itself would cost O(n)."""
         values = read_array(new_weights)
 
         def locate(fault: Fault) -> str:
@@ -125,7 +124,8 @@ class SumTree:
                 return locate_index(indices, self.size)
             return Weights(values).locate(fault)
 
-        return read_indices(indices, "indices"), _read(values), locate
+        places = read_indices(indices, "indices")
+        return enforce(_as_update(places, _read(values), self.size, self.alpha), check, locate)
 
 
 def _read(values: Any) -> Scaled:
@@ -154,13 +154,13 @@ def _as_leaves(weights: Scaled, alpha: float) -> tuple[Scaled, Array]:
     drawable = mantissa > 0
     return Scaled(
         jnp.where(faults > 0, np.nan, jnp.where(drawable, fraction, 0)),
-        jnp.where(drawable, exponent, _ZERO),
+        jnp.where(drawable, exponent.astype(np.int16), _ZERO),
     ), faults
 
 
 def _children(read: Callable[[Array, int], Array], layer: Scaled) -> tuple[list[Array], Array]:
     """Eight masses on the scale of the largest, and that scale's exponent."""
-    exponents = [read(layer.exponent, column) for column in range(FANOUT)]
+    exponents = [read(layer.exponent, column).astype(np.int32) for column in range(FANOUT)]
     top = functools.reduce(jnp.maximum, exponents)
     return [
         read(layer.mantissa, column) * power_of_two(exponent - top)
@@ -174,7 +174,7 @@ def _under(node: Array) -> Callable[[Array, int], Array]:
 
 def _sum(read: Callable[[Array, int], Array], layer: Scaled) -> Scaled:
     masses, top = _children(read, layer)
-    return Scaled(_tree.pairwise_sum(masses), top)
+    return Scaled(_tree.pairwise_sum(masses), top.astype(np.int16))
 
 
 @jax.jit(static_argnames="alpha")
@@ -193,33 +193,31 @@ def _build(weights: Scaled, alpha: float) -> tuple[SumTree, Array]:
     return SumTree((*layers, layer), len(faults), alpha), worst(faults)
 
 
-def update_faults(tree: SumTree, indices: Array, weights: Scaled) -> Array:
-    _, faults = _as_leaves(weights, tree.alpha)
-    return worst(faults, flag(~in_range(indices, tree.size), Fault.INDEX_RANGE))
+@jax.jit(static_argnames=("size", "alpha"))
+def _as_update(indices: Array, weights: Scaled, size: int, alpha: float) -> tuple[tuple[Array, Scaled], Array]:
+    leaves, faults = _as_leaves(weights, alpha)
+    inside = in_range(indices, size)
+    leaves = leaves._replace(mantissa=jnp.where(inside, leaves.mantissa, np.nan))
+    leaves = Scaled(*(jnp.broadcast_to(part, indices.shape).ravel() for part in leaves))
+    fault = worst(faults, flag(~inside, Fault.INDEX_RANGE))
+    return (indices.clip(0, size - 1).ravel(), leaves), fault
 
 
 @jax.jit
-def updated(tree: SumTree, indices: Array, weights: Scaled) -> tuple[SumTree, Array]:
-    fault = update_faults(tree, indices, weights)
-    leaves, _ = _as_leaves(weights, tree.alpha)
-    leaves = leaves._replace(
-        mantissa=jnp.where(in_range(indices, tree.size), leaves.mantissa, np.nan)
-    )
-    nodes = indices.clip(0, tree.size - 1).ravel()
-    fresh = Scaled(*(jnp.broadcast_to(part, indices.shape).ravel() for part in leaves))
-
+def updated(tree: SumTree, nodes: Array, fresh: Scaled) -> SumTree:
     def at(array: Array) -> Any:
         return array.at[nodes]
 
     # A scatter leaves the winner among repeats open, so borrow their slots to elect the last.
     options = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-    ballots = at(tree._layers[0].exponent).max(lax.iota(np.int32, nodes.size) + 2**24, **options)
-    winners = settle(pick(ballots, nodes) - 2**24)
+    votes = lax.iota(np.int32, nodes.size) + _ABOVE_ANY_LEAF
+    ballots = at(tree._layers[0].mantissa).max(lax.bitcast_convert_type(votes, np.float32), **options)
+    winners = settle(lax.bitcast_convert_type(pick(ballots, nodes), np.int32) - _ABOVE_ANY_LEAF)
     fresh = Scaled(*(pick(part, winners) for part in fresh))
     layers: list[Scaled] = []
-    for layer in (tree._layers[0]._replace(exponent=ballots), *tree._layers[1:]):
+    for layer in (tree._layers[0]._replace(mantissa=ballots), *tree._layers[1:]):
         if layers:
-            nodes = nodes // FANOUT
+            nodes = lax.div(nodes, np.int32(FANOUT))
             fresh = _sum(_under(nodes), layers[-1])
         layers.append(
             Scaled(
@@ -229,7 +227,7 @@ def updated(tree: SumTree, indices: Array, weights: Scaled) -> tuple[SumTree, Ar
                 )
             )
         )
-    return dataclasses.replace(tree, _layers=tuple(layers)), fault
+    return dataclasses.replace(tree, _layers=tuple(layers))
 
 
 @jax.jit(static_argnames=("shape", "stratified"))
@@ -298,9 +296,7 @@ def _log_prob(tree: SumTree, indices: Array) -> Array:
         Scaled(*(pick(part, at) for part in tree._layers[height]))
         for height, at in ((0, indices), (-1, jnp.int32(0)))
     )
-    log_probs = jnp.log(item.mantissa / root.mantissa) + (item.exponent - root.exponent).astype(
-        np.float32
-    ) * math.log(2)
+    log_probs = jnp.log(item.mantissa / root.mantissa) + (item.exponent.astype(np.float32) - root.exponent) * math.log(2)
     return jnp.where(in_range(indices, tree.size), log_probs, np.nan)
 
 

@@ -40,6 +40,8 @@ class Weights:
 
     def peak(self) -> Array:
         """The largest value of each row, which sets the row's scale."""
+        if not self.is_log and self.values.dtype.kind in "biu":  # whose sums cannot overflow
+            return _widen(jnp.ones_like(self.values[..., 0]))
         return _widen(lax.stop_gradient(self.values)).max(axis=-1)
 
     def mass(self, peak: Array) -> Array:
@@ -50,6 +52,9 @@ class Weights:
         values = _widen(self.values)
         if self.is_log:
             return jnp.exp((values - jnp.where(jnp.isinf(peak), 0, peak)).astype(np.float32))
+        if self.values.dtype.kind in "biu":  # never subnormal
+            scaled = values * power_of_two(-_exponent(peak), values.dtype)
+            return jnp.where(self.values < 0, -np.inf, scaled.astype(np.float32))
         scaled = _shift(values, _exponent(peak)).astype(np.float32)
         return jnp.where(_is_negative(values), -np.inf, scaled)
 

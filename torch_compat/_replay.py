@@ -222,11 +222,9 @@ class _Priorities:
         self._drawn: tuple[Any, dict[int, Any]] = None, {}
 
     def update(self, indices: Any, values: Any) -> None:
-        places, scaled, locate = self.tree._read_update(indices, values)
         with on_cpu():
-            enforce((None, _update_faults(self.tree, places, scaled)), True, locate)
-            self.tree = _update_in_place(self.tree, places, scaled)
-        self.values[places] = values
+            self.tree = _update_in_place(self.tree, *self.tree._read_update(indices, values, True))
+        self.values[np.asarray(indices, np.intp)] = values
         self._drawn = None, {}
 
     def read(self, reader: Reader, first: int, count: int, stride: int) -> np.ndarray:
@@ -262,5 +260,4 @@ def _draw_priorities(strata: _Strata, opened: Any, position: Wide) -> Array:
     return _sum_tree.draw(strata.tree, opened[0], position, strata.count)
 
 
-_update_faults = jax.jit(_sum_tree.update_faults)
-_update_in_place = jax.jit(lambda *arguments: _sum_tree.updated(*arguments)[0], donate_argnums=0)
+_update_in_place = jax.jit(_sum_tree.updated, donate_argnums=0)
