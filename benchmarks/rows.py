@@ -181,14 +181,19 @@ def replay():
         2,
     )
     lengths = np.random.default_rng(0).integers(1, 1000, 10**5)
-    yield Case(
-        "15 256 windows from 1e5 episodes",
-        lambda key, lengths: js.sample_segments(key, lengths, 256, 16),
-        (KEY, jnp.asarray(lengths)),
-        {"np.random.choice + randint": partial(peers.numpy_windows, lengths, 256, 16)},
-        None,
-        10,
-    )
+
+    def windows(key, lengths):
+        return js.sample_segments(key, lengths, 256, 16)
+
+    for interface, function in ("jit", jax.jit(windows)), ("eager", windows):
+        yield Case(
+            f"15 256 windows from 1e5 episodes, {interface}",
+            function,
+            (KEY, jnp.asarray(lengths)),
+            {"np.random.choice + randint": partial(peers.numpy_windows, lengths, 256, 16)},
+            None,
+            10,
+        )
 
 
 def gradients():

@@ -12,6 +12,7 @@ from jaxsample import _bits, _urn
 from jaxsample._bits import Purpose
 from jaxsample._checks import enforce
 from jaxsample._inputs import Shape, in_range, read_indices, read_shape
+from jaxsample._mesh import compiled
 from jaxsample._rows import map_rows
 from jaxsample._schedule import settle
 from jaxsample._weights import Weights, read_weights
@@ -54,13 +55,13 @@ class AliasTable:
         return _look_up(self._log_probs, read_indices(indices, "indices"))
 
 
-@jax.jit
+@compiled()
 def _build(weights: Weights) -> tuple[AliasTable, Array]:
     urn, fault = _urn.from_weights(weights)
     return AliasTable(urn, weights.log_probs(weights.peak())), fault
 
 
-@jax.jit(static_argnames="sample_shape")
+@compiled("sample_shape")
 def draw(key: Array, urn: _urn.Urn, sample_shape: tuple[int, ...]) -> Array:
     seed, draws = _bits.seed_of(key), _bits.counters(sample_shape)
     return map_rows(
@@ -71,7 +72,7 @@ def draw(key: Array, urn: _urn.Urn, sample_shape: tuple[int, ...]) -> Array:
     )
 
 
-@jax.jit
+@compiled()
 def _look_up(log_probs: Array, indices: Array) -> Array:
     shape = jnp.broadcast_shapes(indices.shape, log_probs.shape[:-1])
     rows = jnp.expand_dims(log_probs, range(len(shape) + 1 - log_probs.ndim))

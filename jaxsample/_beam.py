@@ -14,6 +14,7 @@ from jaxsample._bits import Purpose
 from jaxsample._checks import enforce, worst
 from jaxsample._frontier import Method, Moves
 from jaxsample._inputs import read_array, read_count, read_indices
+from jaxsample._mesh import compiled
 from jaxsample._rows import map_rows, varying_like
 from jaxsample._subsets import Beam, Draws, Subset
 from jaxsample._weights import Weights, read_weights
@@ -124,7 +125,7 @@ def _as_pairs(log_odds: Array) -> Array:
     return jax.nn.log_sigmoid(jnp.stack([-log_odds, log_odds], axis=-1))
 
 
-@jax.jit(static_argnames="k")
+@compiled("k")
 def _joint(key: Array, weights: Weights, k: int) -> tuple[Subset, Array]:
     def search(number: Array, logits: Array) -> Subset:
         row_key = jnp.stack(_bits.derive(_bits.seed_of(key), Purpose.ROW, number))

@@ -54,6 +54,7 @@ class Purpose(enum.IntEnum):
     STRATUM = 0x6A73000F
     WINDOW = 0x6A730010
     BLEND = 0x6A730011
+    SHARD = 0x6A730012
 
 
 def philox(seed: Seed, counter: Words) -> Words:

@@ -1,14 +1,16 @@
 """Draws with replacement from weights that are used once."""
 
+import functools
 import math
 from typing import Any
 
-import jax
 from jax import Array, lax
 
 from jaxsample import _alias, _bits, _tree, _urn
+from jaxsample._across_shards import Shard, on_each_shard
 from jaxsample._checks import enforce, worst
 from jaxsample._inputs import Shape, read_shape
+from jaxsample._mesh import compiled, last_axis_name
 from jaxsample._rows import map_rows
 from jaxsample._weights import Weights, read_weights
 
@@ -19,6 +21,7 @@ def categorical(
     weights: Any = None,
     logits: Any = None,
     sample_shape: Shape = (),
+    axis_name: Any = None,
     check: bool = True,
 ) -> Array:
     """Draw indices from each row of `weights` or `logits`, with replacement.
@@ -32,6 +35,9 @@ def categorical(
         weights: `[*batch, n]`, non-negative and of any scale.
         logits: `[*batch, n]`, unnormalised log-probabilities; `-inf` masks an item.
         sample_shape: The shape of the draws from each row.
+        axis_name: The mesh axis along which the categories are split, so that only totals and
+            candidates travel. It is needed inside `shard_map`, and under `jit` on an automatic
+            mesh; elsewhere it is read from the array. All shards must pass the same key.
         check: Raise on bad values. Without it, a bad row gives `iinfo(int32).max`.
 
     Returns:
@@ -42,21 +48,36 @@ def categorical(
         Array([1, 2], dtype=int32)
     """
     rows = read_weights(weights, logits)
-    indices, fault = draw(key, rows, read_shape(sample_shape, "sample_shape"))
-    return enforce((indices, fault), check, rows.locate)
+    shape, axis = read_shape(sample_shape, "sample_shape"), axis_name or last_axis_name(rows.values)
+    outcome = draw(key, rows, shape) if axis is None else _draw_across(key, rows, shape, axis)
+    return enforce(outcome, check, rows.locate)
 
 
-@jax.jit(static_argnames="sample_shape")
-def draw(key: Array, weights: Weights, sample_shape: tuple[int, ...]) -> tuple[Array, Array]:
+@compiled("shape")
+def draw(key: Array, weights: Weights, shape: tuple[int, ...]) -> tuple[Array, Array]:
     tree = _tree.build(lax.stop_gradient(weights))
-    if _urn.beats_tree(weights.size, math.prod(sample_shape)):
-        indices = _alias.draw(key, _urn.build(tree), sample_shape)
-    else:
-        seed, draws = _bits.seed_of(key), _bits.counters(sample_shape)
-        indices = map_rows(
-            lambda number, row: _tree.draw(row, seed, (draws, number)),
-            weights.batch_shape,
-            tree,
-            out_axis=len(sample_shape),
-        )
-    return indices, worst(tree.faults())
+    return _draw_from_tree(key, tree, shape), worst(tree.faults())
+
+
+@compiled("shape", "axis")
+def _draw_across(
+    key: Array, weights: Weights, shape: tuple[int, ...], axis: Any
+) -> tuple[Array, Array]:
+    def kernel(key: Array, weights: Weights) -> tuple[Array, Array]:
+        shard = Shard.of(weights, axis)
+        indices = shard.with_replacement(key, functools.partial(_draw_from_tree, shape=shape))
+        return indices, worst(shard.faults())
+
+    return on_each_shard(kernel, key, lax.stop_gradient(weights), axis)
+
+
+def _draw_from_tree(key: Array, tree: _tree.Tree, shape: tuple[int, ...]) -> Array:
+    if _urn.beats_tree(tree.weights.size, math.prod(shape)):
+        return _alias.draw(key, _urn.build(tree), shape)
+    seed, draws = _bits.seed_of(key), _bits.counters(shape)
+    return map_rows(
+        lambda number, row: _tree.draw(row, seed, (draws, number)),
+        tree.peak.shape,
+        tree,
+        out_axis=len(shape),
+    )

@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxsample._mesh import shared_mesh
+
 T = TypeVar("T")
 
 BAD_INDEX = np.int32(np.iinfo(np.int32).max)
@@ -97,31 +99,37 @@ def describe(preposition: str, place: tuple[int, ...]) -> str:
     return f" {preposition} {place[0] if len(place) == 1 else place}" if place else ""
 
 
-@jax.custom_batching.custom_vmap
-def max_over_lanes(value: Array) -> Array:
-    """The largest value over all `vmap` lanes, so that a `cond` on it stays a real branch."""
-    return value
-
-
-@max_over_lanes.def_vmap
-def _reduce_lanes(axis_size: int, in_batched: list[bool], value: Array) -> tuple[Array, bool]:
-    return max_over_lanes(worst(value)), False
-
-
 @jax.jit
 def guard(result: T, fault: Array) -> T:
     """Make `result` depend on a callback that runs, and raises, only if `fault` is set."""
-    fault = max_over_lanes(fault)
+    zero = _zero_or_raise(fault)
+    return jax.tree.map(lambda leaf: leaf + zero.astype(leaf.dtype), result)
+
+
+@jax.custom_batching.custom_vmap
+def _zero_or_raise(fault: Array) -> Array:
     # One shard raising alone would leave the others waiting in their next collective.
     if shard_axes := jax.sharding.get_abstract_mesh().manual_axes:
         fault = lax.pmax(fault, shard_axes)
-    zero = lax.cond(
-        fault != 0,
-        lambda code: code + jax.pure_callback(_raise, jax.ShapeDtypeStruct((), np.int32), code),
-        lambda code: code,
-        fault,
-    )
-    return jax.tree.map(lambda leaf: leaf + zero.astype(leaf.dtype), result)
+    return lax.cond(fault != 0, _raise_on_every_device, lambda code: code, fault)
+
+
+# Reduced over the lanes, so that the `cond` stays a real branch.
+_zero_or_raise.def_vmap(lambda _size, _batched, faults: (_zero_or_raise(worst(faults)), False))
+
+
+def _raise_on_every_device(code: Array) -> Array:
+    def call_back(code: Array) -> Array:
+        return code + jax.pure_callback(_raise, jax.ShapeDtypeStruct((), np.int32), code)
+
+    if (mesh := shared_mesh(code)) is None:
+        return call_back(code)
+    # Outside shard_map, a callback runs on the first device alone.
+    with jax.sharding.use_abstract_mesh(mesh):
+        # Left empty, the axes are all that shard_map may use, which under vmap is fewer.
+        axes = {*mesh.auto_axes, *mesh.explicit_axes} if mesh.manual_axes else set()
+        whole = jax.sharding.PartitionSpec()
+        return jax.shard_map(call_back, in_specs=whole, out_specs=whole, axis_names=axes)(code)
 
 
 def _raise(code: Array) -> None:

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -11,6 +10,7 @@ from jaxsample import _bits, _categorical, _permutation, _race
 from jaxsample._bits import Purpose
 from jaxsample._checks import enforce
 from jaxsample._inputs import Shape, read_shape
+from jaxsample._mesh import compiled
 from jaxsample._schedule import settle
 from jaxsample._weights import read_weights
 
@@ -66,7 +66,7 @@ def choice(
     return _permutation.take(items, indices, axis)
 
 
-@jax.jit(static_argnames=("size", "shape"))
+@compiled("size", "shape")
 def _uniform(key: Array, size: int, shape: tuple[int, ...]) -> Array:
     high, low, _, _ = _bits.words(_bits.seed_of(key), Purpose.UNIFORM, _bits.counters(shape))
     return settle(_bits.scale(high, low, size)[0].astype(np.int32))

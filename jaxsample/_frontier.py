@@ -15,6 +15,7 @@ from jaxsample import _bits, _race, _select, _subsets, _tree
 from jaxsample._bits import Purpose
 from jaxsample._checks import BAD_INDEX, worst
 from jaxsample._inputs import pick
+from jaxsample._mesh import compiled
 from jaxsample._subsets import Beam, Draws, Subset
 from jaxsample._weights import Weights
 
@@ -35,7 +36,7 @@ class Moves(NamedTuple):
     tokens: Array
 
 
-@jax.jit(static_argnames=("k", "method"))
+@compiled("k", "method")
 def begin(key: Array, k: int, method: Method) -> Frontier:
     live = (lax.iota(np.int32, k) == 0) | (method == "ancestral")
     log_probs = jnp.where(live, np.float32(0), -np.inf)
@@ -46,7 +47,7 @@ def begin(key: Array, k: int, method: Method) -> Frontier:
     return Frontier(log_probs, scores, jnp.zeros(k, bool), nothing, nothing, jnp.int32(0))
 
 
-@jax.jit(static_argnames=("end_token", "method"))
+@compiled("end_token", "method")
 def advance(
     key: Array,
     index: Array,
@@ -92,7 +93,7 @@ def _children(
         mask = jnp.take_along_axis(logits, tokens, -1) > -np.inf
         children = _subsets.describe(weights, tree, tokens, mask)
         return children, parent + lax.stop_gradient(children.log_probs)
-    tokens, noisy = _race.run(_bits.seed_of(key), tree, count)
+    tokens, noisy, _ = _race.run(_bits.seed_of(key), tree, count)
     children = _subsets.describe(weights, tree, tokens, noisy > -np.inf)
     # Shift the children's finishing times, exp(-score), so that the first has its parent's.
     unshifted = parent + noisy - jnp.log(tree.total)[:, None]
@@ -124,7 +125,7 @@ def _keep_best(frontier: Frontier, children: Beam, scores: Array) -> tuple[Front
     return kept, Moves(jnp.minimum(best // count, k - 1), pick(children.values.ravel(), best))
 
 
-@jax.jit(static_argnames="method")
+@compiled("method")
 def conclude(frontier: Frontier, moves: Moves, method: Method) -> tuple[Any, Array]:
     """The sample, from the last frontier and the `[steps, k]` moves that led to it."""
 

@@ -14,6 +14,7 @@ from jaxsample import _bits, _sparse, _urn
 from jaxsample._bits import Purpose, Seed, Words
 from jaxsample._checks import BAD_INDEX, enforce, worst
 from jaxsample._inputs import read_count
+from jaxsample._mesh import compiled
 from jaxsample._rows import lane_aware, varying_like
 from jaxsample._schedule import settle
 from jaxsample._transition import (
@@ -93,7 +94,7 @@ class MarkovChain:
         )
 
 
-@jax.jit
+@compiled()
 def _build_dense(weights: Weights) -> tuple[_urn.Urn, Array]:
     return _urn.from_weights(Weights(weights.values.reshape(-1, weights.size)))
 
@@ -103,14 +104,14 @@ def _advance(chain: MarkovChain, origin: Origin, words: Words) -> Array:
     return jnp.where(inside, chain._rows.draw(words, (row,)), BAD_INDEX)
 
 
-@jax.jit
+@compiled()
 def _step(key: Array, chain: MarkovChain, origin: Origin) -> tuple[Array, Array]:
     numbers = _bits.counters(jnp.broadcast_shapes(*(part.shape for part in origin.parts)))
     successors = _advance(chain, origin, _bits.words(_bits.seed_of(key), Purpose.URN, numbers))
     return settle(successors), worst(*origin.faults(chain.shape[:-1]))
 
 
-@jax.jit(static_argnames="num_steps")
+@compiled("num_steps")
 def _simulate(
     key: Array, chain: MarkovChain, origin: Origin, num_steps: int
 ) -> tuple[Array, Array]:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -17,6 +16,7 @@ from jaxsample._inputs import (
     read_data,
     read_indices,
 )
+from jaxsample._mesh import compiled
 from jaxsample._shuffle import shuffle_static
 
 
@@ -62,13 +62,13 @@ def take(items: AnyArray | None, indices: Array, axis: int) -> Array:
     return indices if items is None else jnp.take(items, indices, axis)
 
 
-@jax.jit(static_argnames=("size", "shape"))
+@compiled("size", "shape")
 def first(key: Array, size: int, shape: tuple[int, ...]) -> Array:
     """The start of the permutation, laid out in `shape`."""
     return shuffle_static(_bits.seed_of(key), size, _bits.counters(shape))
 
 
-@jax.jit(static_argnames="size")
+@compiled("size")
 def _permuted(key: Array, size: int, positions: Array) -> tuple[Array, Array]:
     inside = in_range(positions, size)
     indices = jnp.where(inside, shuffle_static(_bits.seed_of(key), size, positions), BAD_INDEX)

@@ -22,11 +22,11 @@ from jaxsample._checks import (
     enforce,
     first_place,
     flag,
-    max_over_lanes,
     worst,
 )
 from jaxsample._inputs import pick
-from jaxsample._rows import map_rows
+from jaxsample._mesh import compiled
+from jaxsample._rows import in_any_lane, map_rows
 from jaxsample._schedule import settle
 from jaxsample._tree import Tree
 from jaxsample._weights import Weights, is_sound, two_sum
@@ -42,6 +42,7 @@ class Finish(NamedTuple):
 
     indices: Array
     scores: Array  # log(mass) + Gumbel, and -inf for a zero weight
+    remainders: Array  # what rounding took from scores too deep to hold their noise
 
 
 def checked_draw(key: Array, weights: Weights, shape: tuple[int, ...], check: bool) -> Array:
@@ -50,7 +51,7 @@ def checked_draw(key: Array, weights: Weights, shape: tuple[int, ...], check: bo
     return enforce(draw(key, weights, shape), check, functools.partial(locate, weights, k))
 
 
-@jax.jit(static_argnames="shape")
+@compiled("shape")
 def draw(key: Array, weights: Weights, shape: tuple[int, ...]) -> tuple[Array, Array]:
     """`[*batch, *shape]` distinct indices in the order drawn, and a fault code."""
     tree = _tree.build(lax.stop_gradient(weights))
@@ -60,7 +61,7 @@ def draw(key: Array, weights: Weights, shape: tuple[int, ...]) -> tuple[Array, A
     return indices, worst(tree.faults(), flag(~drawn[..., -1:], Fault.TOO_FEW))
 
 
-@jax.jit
+@compiled()
 def fault_of(weights: Weights, k: int) -> Array:
     """The code that `draw` would give, without the race."""
     tree = _tree.build(weights)
@@ -81,7 +82,7 @@ def _run_row(seed: Seed, number: Array, tree: Tree, k: int) -> Finish:
         deep = _race_scores(seed, number, tree, k)
         return jax.tree.map(lambda a, b: jnp.where(is_deep, a, b), deep, shallow)
 
-    return lax.cond(max_over_lanes(is_deep.astype(np.int32)) > 0, mend, lambda: shallow)
+    return lax.cond(in_any_lane(is_deep), mend, lambda: shallow)
 
 
 def _count_above(tree: Tree, log_mass: float) -> Array:
@@ -116,7 +117,7 @@ def _race_times(seed: Seed, number: Array, tree: Tree, k: int) -> Finish:
         times = (times[:, None] + delays).ravel()
         order = _select.top_k(-times, k)
         winners, times = pick(items.ravel(), order), pick(times, order)
-    return Finish(winners, -jnp.log(times))
+    return Finish(winners, -jnp.log(times), jnp.zeros_like(times))
 
 
 def _cheapest_height(size: int, k: int) -> int:
@@ -134,9 +135,9 @@ def _race_scores(seed: Seed, number: Array, tree: Tree, k: int) -> Finish:
     coarse, fine = weights.log_mass(origin)
     gumbel = -jnp.log(_clocks(seed, number, _bits.counters((weights.size,)), 0))
     scores, remainders = two_sum(coarse, settle(fine + gumbel))
-    order = _select.descending_order(scores, remainders)[:k]
-    from_peak = pick(scores, order) - (tree.peak - origin).astype(np.float32)
-    return Finish(order, from_peak + pick(remainders, order))
+    order = _select.top_k(scores, k, remainders)
+    from_peak, lost = two_sum(pick(scores, order), (origin - tree.peak).astype(np.float32))
+    return Finish(order, *two_sum(from_peak, lost + pick(remainders, order)))
 
 
 def require_room(k: int, size: int) -> None:

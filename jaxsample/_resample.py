@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -11,6 +10,7 @@ from jaxsample import _bits, _categorical, _tree, _urn, _wide
 from jaxsample._bits import Purpose, Seed
 from jaxsample._checks import BAD_INDEX, enforce, worst
 from jaxsample._inputs import read_count
+from jaxsample._mesh import compiled
 from jaxsample._rows import map_rows
 from jaxsample._schedule import prefix_sum, settle
 from jaxsample._weights import Weights, is_sound, power_of_two, read_weights
@@ -55,7 +55,7 @@ def resample(
     return enforce(_resample(key, rows, read_count(n, "n"), scheme), check, rows.locate)
 
 
-@jax.jit(static_argnames=("n", "scheme"))
+@compiled("n", "scheme")
 def _resample(key: Array, weights: Weights, n: int, scheme: str) -> tuple[Array, Array]:
     if scheme == "multinomial":
         indices, fault = _categorical.draw(key, weights, (n,))

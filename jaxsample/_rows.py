@@ -23,6 +23,15 @@ def map_rows(
     return kernel(_bits.counters(batch_shape), *rows)
 
 
+@jax.custom_batching.custom_vmap
+def in_any_lane(condition: Array) -> Array:
+    """Whether a scalar holds in any `vmap` lane, so that a `cond` on it stays a real branch."""
+    return condition
+
+
+in_any_lane.def_vmap(lambda _size, _batched, conditions: (in_any_lane(conditions.any()), False))
+
+
 def varying_like(start: Array, *sources: Any) -> Array:
     """A loop's starting value, which under `shard_map` must vary as all that feeds it does."""
     for leaf in jax.tree.leaves(sources):

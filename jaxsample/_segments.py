@@ -19,6 +19,7 @@ from jaxsample._inputs import (
     read_data,
     read_indices,
 )
+from jaxsample._mesh import compiled
 from jaxsample._schedule import prefix_sum, settle
 from jaxsample._weights import Weights, read_weights
 from jaxsample._wide import Wide
@@ -153,7 +154,7 @@ def _without_short(xp: Any, weights: Any, lengths: Any, rule: Rule) -> Any:
     return xp.where((lengths < rule.shortest) & (weights >= 0) & xp.isfinite(weights), 0, weights)
 
 
-@jax.jit(static_argnames=("batch_size", "rule"))
+@compiled("batch_size", "rule")
 def _sample(key: Array, episodes: Episodes, batch_size: int, rule: Rule) -> tuple[Segments, Array]:
     position = _wide.widen(_bits.counters((batch_size,)))
     tree, fault = weigh(episodes, rule)
@@ -199,8 +200,8 @@ def draw(
     episode = _tree.draw(tree, seed, position)
     length = pick(lengths, episode)
     words = _bits.words(seed, Purpose.WINDOW, *position)
-    step = _bits.scale(*words[:2], length - (rule.shortest - 1))[0].astype(np.int32)
-    offset = _bits.scale(*words[2:], rule.window)[0].astype(np.int32)
+    step = _bits.scale(words[0], words[1], length - (rule.shortest - 1))[0].astype(np.int32)
+    offset = _bits.scale(words[2], words[3], rule.window)[0].astype(np.int32)
     starts = {
         "overhang": step - offset,
         "overhang_start": jnp.minimum(length, step + 1 + offset) - rule.window,
@@ -209,7 +210,7 @@ def draw(
     return episode, settle(starts[rule.mode])
 
 
-@jax.jit
+@compiled()
 def _gather(data: Any, lengths: Array, segments: Segments, fill: Any) -> tuple[Any, Array]:
     ends = prefix_sum(lengths)
     first = pick(ends - lengths, segments.episode) + segments.start

@@ -10,49 +10,58 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsample._inputs import pick
+from jaxsample._mesh import shared_mesh
 from jaxsample._mulhi import mulhi
 from jaxsample._rows import varying_like
 from jaxsample._schedule import prefix_sum
 
 _RADIX_FROM = 256  # below this length a comparison sort is quicker
 _HEAP_UP_TO = 4096  # `lax.top_k` is quick while its heap is small
+_CUT_FROM = 2**14
 _PROBES = 8192
 
 
 @jax.jit(static_argnames="k")
-def top_k(scores: Array, k: int) -> Array:
-    """The indices of the k largest of a vector of float32 scores, largest first."""
-    return lax.platform_dependent(
-        scores, cpu=functools.partial(_top_k_on_cpu, k=k), default=lambda s: lax.top_k(s, k)[1]
-    )
+def top_k(scores: Array, k: int, *tie_breakers: Array) -> Array:
+    """The first k of `descending_order(scores, *tie_breakers)`."""
+    if shared_mesh(scores):
+        return descending_order(scores, *tie_breakers)[:k]
+
+    def plainly(*scores: Array) -> Array:
+        return descending_order(*scores)[:k] if tie_breakers else lax.top_k(scores[0], k)[1]
+
+    on_cpu = functools.partial(_top_k_on_cpu, k)
+    return lax.platform_dependent(scores, *tie_breakers, cpu=on_cpu, default=plainly)
 
 
 @jax.jit
 def descending_order(*scores: Array) -> Array:
     """The stable order of float32 vectors, largest first; later vectors break ties."""
-    if scores[0].size < _RADIX_FROM:
+    # Only a plain sort is split along sharded rows; the other forms would gather them.
+    if scores[0].size < _RADIX_FROM or shared_mesh(scores):
         return _comparison_sort(*scores)
     return lax.platform_dependent(*scores, cpu=_radix_sort, default=_comparison_sort)
 
 
-def _top_k_on_cpu(scores: Array, k: int) -> Array:
-    size = scores.size
-    if k < _RADIX_FROM or (k <= _HEAP_UP_TO and size >= 48 * k):
-        return lax.top_k(scores, k)[1]
-    if size >= max(3 * k, 8 * _PROBES):
-        return jax.custom_batching.sequential_vmap(lambda s: _top_k_above_cut(s, k))(scores)
-    return descending_order(scores)[:k]
+def _top_k_on_cpu(k: int, *scores: Array) -> Array:
+    size = scores[0].size
+    if len(scores) == 1 and (k < _RADIX_FROM or (k <= _HEAP_UP_TO and size >= 48 * k)):
+        return lax.top_k(scores[0], k)[1]
+    if size >= max(3 * k, _CUT_FROM):
+        return jax.custom_batching.sequential_vmap(functools.partial(_top_k_above_cut, k))(*scores)
+    return descending_order(*scores)[:k]
 
 
-def _top_k_above_cut(scores: Array, k: int) -> Array:
+def _top_k_above_cut(k: int, scores: Array, *tie_breakers: Array) -> Array:
     """Sort only what passes a cut that probes suggest, or everything if they misled."""
     size = scores.size
-    golden_steps = lax.iota(np.uint32, _PROBES) * np.uint32(0x9E3779B9)
-    probes = pick(scores, mulhi(golden_steps, size).astype(np.int32))
-    expected = k / size * _PROBES
-    margin = 3.5 * math.sqrt(expected)
-    cut = lax.top_k(probes, math.ceil(expected + margin))[0].min()
-    capacity = math.ceil((expected + 2.2 * margin) * size / _PROBES)
+    probes = min(size // 8, _PROBES)
+    golden_steps = lax.iota(np.uint32, probes) * np.uint32(0x9E3779B9)
+    probed = pick(scores, mulhi(golden_steps, size).astype(np.int32))
+    expected = k / size * probes
+    margin = 3.5 * math.sqrt(expected) + 4
+    cut = lax.top_k(probed, math.ceil(expected + margin))[0].min()
+    capacity = math.ceil((expected + 2.2 * margin + 8) * size / probes)
 
     def keep_if_above(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         kept, count = state
@@ -63,10 +72,11 @@ def _top_k_above_cut(scores: Array, k: int) -> Array:
 
     def sort_kept() -> Array:
         filled = lax.iota(np.int32, capacity + 1) < count
-        return pick(kept, descending_order(jnp.where(filled, pick(scores, kept), -np.inf))[:k])
+        parts = [jnp.where(filled, pick(part, kept), -np.inf) for part in (scores, *tie_breakers)]
+        return pick(kept, descending_order(*parts)[:k])
 
     fits = (count >= k) & (count <= capacity)
-    return lax.cond(fits, sort_kept, lambda: descending_order(scores)[:k])
+    return lax.cond(fits, sort_kept, lambda: descending_order(scores, *tie_breakers)[:k])
 
 
 def _sort_key(scores: Array) -> Array:

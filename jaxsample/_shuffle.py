@@ -10,7 +10,7 @@ Every constant here is part of the stable streams, which golden vectors pin.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ from jaxsample._wide import Wide
 _SWAP_UP_TO = 64
 # After r pairs of rounds on a grid of side s, a pair of items is off uniform by about s**(2 - r).
 _PAIRS = 4
-_TWICE_UP_TO = 2**18
+_MORE_PAIRS_UP_TO = {2**18: 1, 2**13: 3}
 
 T = TypeVar("T")
 Cell = tuple[Array, Array]
@@ -43,7 +43,7 @@ def shuffle_static(seed: Seed, size: int, positions: Array) -> Array:
             place = _swap(place, np.uint32(step), partners[step])
     else:
         grid = _Grid.of(_wide.widen(size))
-        pairs = _bits.counters((_PAIRS * (1 + (size <= _TWICE_UP_TO)),))
+        pairs = _bits.counters((_count_pairs(size),))
         cell = _wide.split_bits(_wide.widen(place), grid.bits)
         for keys in settle(jnp.stack(grid.round_keys(seed, pairs), axis=-1)):
             cell = grid.rotate(cell, keys)
@@ -66,7 +66,7 @@ def shuffle(seed: Seed, size: Wide, position: Wide) -> Wide:
         varying_like(part, seed, size) for part in jnp.broadcast_arrays(*position, *seed, *size)[:2]
     )
     low = _repeat(jnp.where(small, capped, 0), swap, low)
-    pairs = jnp.where(small, 0, _PAIRS * (1 + (capped <= _TWICE_UP_TO)))
+    pairs = jnp.where(small, 0, _count_pairs(capped))
     cell = _repeat(pairs, rotate, _wide.split_bits(Wide(high, low), grid.bits))
     return _wide.join_bits(*cell, grid.bits)
 
@@ -79,6 +79,10 @@ def shuffle_again_and_again(seed: Seed, size: Wide, count: Wide, tag: ArrayLike 
 
 def lap_seed(seed: Seed, lap: Wide, tag: ArrayLike = 0) -> Seed:
     return _bits.derive(seed, Purpose.LAP, *lap, tag)
+
+
+def _count_pairs(size: Any) -> Any:
+    return _PAIRS + sum(more * (size <= limit) for limit, more in _MORE_PAIRS_UP_TO.items())
 
 
 def _repeat(counts: Array, body: Callable[[Array, T], T], state: T) -> T:

@@ -12,6 +12,7 @@ from jaxsample import _urn
 from jaxsample._bits import Words
 from jaxsample._checks import Fault, describe, first_place, worst
 from jaxsample._inputs import MAX_ITEMS, in_range, pick
+from jaxsample._mesh import compiled
 from jaxsample._schedule import prefix_sum
 from jaxsample._weights import Weights, read_weights
 
@@ -79,7 +80,7 @@ def _sorted_edges(xp: Any, coordinates: Any, values: Any, shape: tuple[int, ...]
     return Edges(rows, targets, read_weights(values))
 
 
-@jax.jit(static_argnames="row_count")
+@compiled("row_count")
 def build(edges: Edges, row_count: int) -> tuple[SparseUrn, Array]:
     rows, targets, weights = lax.stop_gradient(edges)
     degrees = jax.ops.segment_sum(jnp.ones_like(rows), rows, row_count, indices_are_sorted=True)

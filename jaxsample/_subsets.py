@@ -3,14 +3,15 @@
 import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxsample import _bits, _categorical, _race, _tree
+from jaxsample._across_shards import Shard, on_each_shard
 from jaxsample._checks import BAD_INDEX, Fault, enforce, flag, worst
 from jaxsample._inputs import read_count
+from jaxsample._mesh import compiled, last_axis_name
 from jaxsample._weights import Weights, read_weights
 
 
@@ -55,6 +56,7 @@ def without_replacement(
     weights: Any = None,
     logits: Any = None,
     allow_short: bool = False,
+    axis_name: Any = None,
     check: bool = True,
 ) -> Subset:
     """Draw k distinct items from each row, in order (the Gumbel top-k trick).
@@ -65,6 +67,7 @@ def without_replacement(
         weights: `[*batch, n]`, non-negative and of any scale.
         logits: `[*batch, n]`; `-inf` masks an item.
         allow_short: If fewer than k items can be drawn, mask the other slots rather than raise.
+        axis_name: The mesh axis along which the items are split, as in `categorical`.
         check: Raise on bad values. Without it, a bad row has the index `iinfo(int32).max` and
             NaN log-probabilities.
 
@@ -74,10 +77,9 @@ def without_replacement(
         (Array([1, 1], dtype=int32), Array([ True, False], dtype=bool))
     """
     rows, k = read_weights(weights, logits, deep=True), read_count(k, "k", 1)
-    if not allow_short:
-        _race.require_room(k, rows.size)
-    locate = functools.partial(_race.locate, rows, k)
-    return enforce(_without_replacement(key, rows, k, bool(allow_short)), check, locate)
+    axis = axis_name or last_axis_name(rows.values)
+    outcome = _without_replacement(key, rows, k, bool(allow_short), axis)
+    return enforce(outcome, check, functools.partial(_race.locate, rows, k))
 
 
 def with_replacement(
@@ -94,14 +96,14 @@ def whole_support(*, weights: Any = None, logits: Any = None, check: bool = True
     return enforce(_whole_support(rows), check, rows.locate)
 
 
-@jax.jit(static_argnames="k")
+@compiled("k")
 def independent(key: Array, weights: Weights, k: int) -> tuple[Draws, Array]:
     indices, fault = _categorical.draw(key, weights, (k,))
     indices = jnp.moveaxis(indices, 0, -1)
     return Draws(indices, weights.log_probs(weights.peak(), indices)), fault
 
 
-@jax.jit
+@compiled()
 def _whole_support(weights: Weights) -> tuple[Beam, Array]:
     tree = _tree.build(lax.stop_gradient(weights))
     indices = jnp.broadcast_to(lax.iota(np.int32, weights.size), weights.values.shape)
@@ -109,34 +111,57 @@ def _whole_support(weights: Weights) -> tuple[Beam, Array]:
     return describe(weights, tree, indices, mask), worst(tree.faults())
 
 
-@jax.jit(static_argnames=("k", "allow_short"))
+@compiled("k", "allow_short", "axis")
 def _without_replacement(
-    key: Array, weights: Weights, k: int, allow_short: bool
+    key: Array, weights: Weights, k: int, allow_short: bool, axis: Any
 ) -> tuple[Subset, Array]:
-    tree = _tree.build(lax.stop_gradient(weights))
-    places = min(k + 1, weights.size)
-    finish = _race.run(_bits.seed_of(key), tree, places)
-    padding = [(0, 0)] * len(weights.batch_shape) + [(0, k + 1 - places)]
-    scores = jnp.pad(finish.scores, padding, constant_values=-np.inf)
-    mask = scores[..., :k] > -np.inf
-    faults = tree.faults()
-    if not allow_short:
-        faults = jnp.maximum(faults, flag(~mask[..., -1], Fault.TOO_FEW))
-    values, log_probs, mask, log_rest = describe(
-        weights, tree, jnp.pad(finish.indices, padding)[..., :k], mask
+    def whole_rows(key: Array, weights: Weights) -> tuple[Subset, Array]:
+        tree = _tree.build(lax.stop_gradient(weights))
+        finish = _race.run(_bits.seed_of(key), tree, min(k + 1, weights.size))
+        return conclude(finish, tree, functools.partial(describe, weights, tree))
+
+    def split_rows(key: Array, weights: Weights) -> tuple[Subset, Array]:
+        shard = Shard.of(weights, axis)
+
+        def describe_across(indices: Array, mask: Array) -> Beam:
+            indices = _fill_masked(indices, mask)
+            log_probs = jnp.where(mask, shard.log_probs(weights, indices), -np.inf)
+            return Beam(
+                indices, log_probs, mask, shard.log_mass_without(indices) - jnp.log(shard.total)
+            )
+
+        return conclude(shard.race(key, k + 1), shard, describe_across)
+
+    def conclude(finish: _race.Finish, rows: Any, describe: Any) -> tuple[Subset, Array]:
+        places = finish.scores.shape[-1]
+        if not allow_short:
+            _race.require_room(k, places)
+        padding = [(0, 0)] * len(weights.batch_shape) + [(0, k + 1 - places)]
+        scores = jnp.pad(finish.scores, padding, constant_values=-np.inf)
+        mask, faults = scores[..., :k] > -np.inf, rows.faults()
+        if not allow_short:
+            faults = jnp.maximum(faults, flag(~mask[..., -1], Fault.TOO_FEW))
+        values, log_probs, mask, log_rest = describe(
+            jnp.pad(finish.indices, padding)[..., :k], mask
+        )
+        bad = (faults != 0)[..., None]
+        values, log_probs = jnp.where(bad, BAD_INDEX, values), jnp.where(bad, np.nan, log_probs)
+        threshold = scores[..., k] - jnp.log(rows.total)
+        return Subset(values, log_probs, mask | bad, log_rest, threshold), worst(faults)
+
+    return (
+        whole_rows(key, weights) if axis is None else on_each_shard(split_rows, key, weights, axis)
     )
-    bad = (faults != 0)[..., None]
-    values, log_probs = jnp.where(bad, BAD_INDEX, values), jnp.where(bad, np.nan, log_probs)
-    threshold = scores[..., k] - jnp.log(tree.total)
-    return Subset(values, log_probs, mask | bad, log_rest, threshold), worst(faults)
 
 
 def describe(weights: Weights, tree: _tree.Tree, indices: Array, mask: Array) -> Beam:
     """The log-probabilities of distinct indices, and of all the rest."""
-    first = jnp.take_along_axis(indices, mask.argmax(axis=-1, keepdims=True), -1)
-    indices = jnp.where(mask, indices, first)
+    indices = _fill_masked(indices, mask)
     log_probs = jnp.where(mask, weights.log_probs(tree.peak, indices), -np.inf)
-    # From the items that are left, because one minus the rest would cancel.
-    coarse, fine = tree.weights.log_mass(tree.peak[..., None])
-    left = jnp.put_along_axis(coarse + fine, indices, -np.inf, -1, inplace=False, mode="clip")
-    return Beam(indices, log_probs, mask, jax.nn.logsumexp(left, axis=-1) - jnp.log(tree.total))
+    log_rest = tree.weights.log_mass_without(tree.peak, indices) - jnp.log(tree.total)
+    return Beam(indices, log_probs, mask, log_rest)
+
+
+def _fill_masked(indices: Array, mask: Array) -> Array:
+    first = jnp.take_along_axis(indices, mask.argmax(axis=-1, keepdims=True), -1)
+    return jnp.where(mask, indices, first)

@@ -24,6 +24,7 @@ from jaxsample._inputs import (
     read_indices,
     read_shape,
 )
+from jaxsample._mesh import compiled
 from jaxsample._schedule import settle
 from jaxsample._tree import FANOUT
 from jaxsample._weights import Weights, power_of_two, require_real
@@ -177,7 +178,7 @@ def _sum(read: Callable[[Array, int], Array], layer: Scaled) -> Scaled:
     return Scaled(_tree.pairwise_sum(masses), top.astype(np.int16))
 
 
-@jax.jit(static_argnames="alpha")
+@compiled("alpha")
 def _build(weights: Scaled, alpha: float) -> tuple[SumTree, Array]:
     layer, faults = _as_leaves(weights, alpha)
     layers = []
@@ -193,8 +194,10 @@ def _build(weights: Scaled, alpha: float) -> tuple[SumTree, Array]:
     return SumTree((*layers, layer), len(faults), alpha), worst(faults)
 
 
-@jax.jit(static_argnames=("size", "alpha"))
-def _as_update(indices: Array, weights: Scaled, size: int, alpha: float) -> tuple[tuple[Array, Scaled], Array]:
+@compiled("size", "alpha")
+def _as_update(
+    indices: Array, weights: Scaled, size: int, alpha: float
+) -> tuple[tuple[Array, Scaled], Array]:
     leaves, faults = _as_leaves(weights, alpha)
     inside = in_range(indices, size)
     leaves = leaves._replace(mantissa=jnp.where(inside, leaves.mantissa, np.nan))
@@ -203,7 +206,7 @@ def _as_update(indices: Array, weights: Scaled, size: int, alpha: float) -> tupl
     return (indices.clip(0, size - 1).ravel(), leaves), fault
 
 
-@jax.jit
+@compiled()
 def updated(tree: SumTree, nodes: Array, fresh: Scaled) -> SumTree:
     def at(array: Array) -> Any:
         return array.at[nodes]
@@ -211,7 +214,9 @@ def updated(tree: SumTree, nodes: Array, fresh: Scaled) -> SumTree:
     # A scatter leaves the winner among repeats open, so borrow their slots to elect the last.
     options = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
     votes = lax.iota(np.int32, nodes.size) + _ABOVE_ANY_LEAF
-    ballots = at(tree._layers[0].mantissa).max(lax.bitcast_convert_type(votes, np.float32), **options)
+    ballots = at(tree._layers[0].mantissa).max(
+        lax.bitcast_convert_type(votes, np.float32), **options
+    )
     winners = settle(lax.bitcast_convert_type(pick(ballots, nodes), np.int32) - _ABOVE_ANY_LEAF)
     fresh = Scaled(*(pick(part, winners) for part in fresh))
     layers: list[Scaled] = []
@@ -230,7 +235,7 @@ def updated(tree: SumTree, nodes: Array, fresh: Scaled) -> SumTree:
     return dataclasses.replace(tree, _layers=tuple(layers))
 
 
-@jax.jit(static_argnames=("shape", "stratified"))
+@compiled("shape", "stratified")
 def _sample(
     key: Array, tree: SumTree, shape: tuple[int, ...], stratified: bool
 ) -> tuple[Array, Array]:
@@ -290,13 +295,15 @@ def _share_out(left: Array, right: Array, point: Wide, span: Wide) -> tuple[Arra
     return jax.tree.map(settle, (goes_right, point, span))
 
 
-@jax.jit
+@compiled()
 def _log_prob(tree: SumTree, indices: Array) -> Array:
     item, root = (
         Scaled(*(pick(part, at) for part in tree._layers[height]))
         for height, at in ((0, indices), (-1, jnp.int32(0)))
     )
-    log_probs = jnp.log(item.mantissa / root.mantissa) + (item.exponent.astype(np.float32) - root.exponent) * math.log(2)
+    log_probs = jnp.log(item.mantissa / root.mantissa) + (
+        item.exponent.astype(np.float32) - root.exponent
+    ) * math.log(2)
     return jnp.where(in_range(indices, tree.size), log_probs, np.nan)
 
 

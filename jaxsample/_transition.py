@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -11,7 +10,8 @@ from jaxsample import _bits, _tree, _urn
 from jaxsample._bits import Purpose, Seed
 from jaxsample._checks import BAD_INDEX, Fault, enforce, flag, worst
 from jaxsample._inputs import AnyArray, in_range, locate_index, pick, read_indices
-from jaxsample._rows import lane_aware
+from jaxsample._mesh import compiled
+from jaxsample._rows import lane_aware, map_rows
 from jaxsample._schedule import settle
 from jaxsample._weights import Weights, read_weights
 
@@ -108,7 +108,7 @@ def locate_origin(row_shape: tuple[int, ...], states: Any, actions: Any, fault: 
     return locate_index(actions, row_shape[1])
 
 
-@jax.jit
+@compiled()
 def _transition(key: Array, weights: Weights, origin: Origin) -> tuple[Array, Array]:
     matrix = lax.stop_gradient(weights.values).reshape(-1, weights.size)
     rows, inside = origin.row(weights.batch_shape)
@@ -118,18 +118,20 @@ def _transition(key: Array, weights: Weights, origin: Origin) -> tuple[Array, Ar
         successors = settle(_urn.build(tree).draw(_bits.words(seed, Purpose.URN, numbers), (rows,)))
         faults = pick(tree.faults(), rows)
     else:
-        successors, faults = lane_aware(_descend)(matrix, rows, numbers, seed)
+        successors, faults = lane_aware(_descend)(matrix, rows, seed)
     fault = worst(faults, *origin.faults(weights.batch_shape))
     return jnp.where(inside, successors, BAD_INDEX), fault
 
 
-def _descend(
-    lanes: int, matrix: Array, rows: Array, numbers: Array, seed: Seed
-) -> tuple[Array, Array]:
+def _descend(lanes: int, matrix: Array, rows: Array, seed: Seed) -> tuple[Array, Array]:
     """A draw and a fault code for each of `rows`, from whichever is smaller: them or the matrix."""
+    zero = _bits.as_word(0)
     if rows.size * lanes < len(matrix):
-        matrix = pick(matrix, rows.ravel())
-        rows = lax.iota(np.int32, rows.size).reshape(rows.shape)
+        trees = _tree.build(Weights(pick(matrix, rows)))
+        draws = map_rows(
+            lambda number, tree: _tree.draw(tree, seed, (number, zero)), rows.shape, trees
+        )
+        return draws, trees.faults()
     tree = _tree.build(Weights(matrix))
-    draws = _tree.draw(tree, seed, (numbers, _bits.as_word(0)), (rows,))
+    draws = _tree.draw(tree, seed, (_bits.counters(rows.shape), zero), (rows,))
     return draws, pick(tree.faults(), rows)

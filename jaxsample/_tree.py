@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxsample import _bits
 from jaxsample._bits import Purpose, Seed, Words
@@ -42,8 +42,8 @@ def depth(size: int) -> int:
 
 
 @jax.jit
-def build(weights: Weights) -> Tree:
-    peak = weights.peak()
+def build(weights: Weights, peak: Array | None = None) -> Tree:
+    peak = weights.peak() if peak is None else peak
     levels = [sum_blocks(weights.values, functools.partial(_mass, weights, peak[..., None]))]
     while levels[-1].shape[-1] > 1:
         levels.append(sum_blocks(levels[-1]))
@@ -79,11 +79,11 @@ def sum_blocks(values: Array, to_mass: Callable[[Array], Array] = _same) -> Arra
     sums = []
     for start, stop, width in (0, whole, FANOUT), (whole, size, size - whole):
         if start < stop:
-            # Strided columns fuse into one vectorised pass, which a reduction does not.
-            columns = [
-                lax.slice_in_dim(values, start + column, stop, FANOUT, axis=-1)
-                for column in range(width)
-            ]
+            # Separate columns fuse into one vectorised pass, which a reduction does not.
+            blocks = values[..., start:stop].reshape(
+                *values.shape[:-1], (stop - start) // width, width
+            )
+            columns = [blocks[..., column] for column in range(width)]
             sums.append(settle(pairwise_sum([to_mass(column) for column in columns])))
     return settle(jnp.concatenate(sums, axis=-1)) if len(sums) > 1 else sums[0]
 
@@ -116,7 +116,7 @@ def choose(masses: Sequence[Array], words: Words) -> Array:
     Each fork has its own upper word and all share the lower one. That word decides a fork only
     once in 2**32 draws, so sharing it moves no probability by more than 2**-64.
     """
-    index = follow_forks(masses, lambda bit, *sides: fork(*sides, words[bit], words[3]))
+    index = follow_forks(masses, lambda bit, left, right: fork(left, right, words[bit], words[3]))
     return jnp.broadcast_to(index, words[0].shape)
 
 

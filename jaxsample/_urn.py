@@ -19,6 +19,7 @@ from jaxsample import _bits, _tree
 from jaxsample._bits import Words
 from jaxsample._checks import BAD_INDEX, worst
 from jaxsample._inputs import pick
+from jaxsample._mesh import compiled
 from jaxsample._schedule import prefix_sum, settle
 from jaxsample._weights import Weights, is_sound
 
@@ -46,7 +47,7 @@ def beats_tree(size: int, draws_per_row: float) -> bool:
     return size <= MAX_SIZE and draws_per_row * (_tree.depth(size) - 1) > 3 * size
 
 
-@jax.jit
+@compiled()
 def from_weights(weights: Weights) -> tuple[Urn, Array]:
     """An urn for each row, and a fault code."""
     tree = _tree.build(lax.stop_gradient(weights))

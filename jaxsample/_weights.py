@@ -1,6 +1,7 @@
 """The one way in for weights and logits: reading, rescaling and finding bad values."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -78,14 +79,26 @@ class Weights:
         fine = jnp.log(jnp.where(drawable, mantissa, 1)) + octaves * _LN2_FINE
         return jnp.where(drawable, octaves * _LN2_COARSE, -np.inf), fine
 
-    def log_probs(self, peak: Array, indices: Array | None = None) -> Array:
+    def log_probs(
+        self, peak: Array, indices: Array | None = None, total: Array | None = None
+    ) -> Array:
         """Of all items, or of `[*batch, k]` indices. Differentiable, and NaN in a bad row."""
-        total = self.mass(peak[..., None]).sum(axis=-1, keepdims=True)
+        total = (self.mass(peak[..., None]).sum(axis=-1) if total is None else total)[..., None]
         chosen = self
         if indices is not None:
             chosen = jax.tree.map(lambda x: jnp.take_along_axis(x, indices, -1, mode="clip"), self)
         coarse, fine = chosen.log_mass(peak[..., None])
         return coarse + (fine - jnp.where(is_sound(total), jnp.log(total), np.nan))
+
+    def log_mass_without(self, peak: Array, indices: Array) -> Array:
+        """The log of the mass outside `[*batch, k]` indices. Subtracting them would cancel."""
+
+        @functools.partial(jnp.vectorize, signature="(n),(k)->(n)")
+        def strike(row: Array, indices: Array) -> Array:
+            return row.at[indices].set(-np.inf, mode="drop", wrap_negative_indices=False)
+
+        coarse, fine = self.log_mass(peak[..., None])
+        return jax.nn.logsumexp(strike(coarse + fine, indices), axis=-1)
 
     def faults(self, peak: Array, total: Array) -> Array:
         """A code for each row, from its peak and the sum of its masses."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from jax import Array
 
-from torch_compat._runtime import on_cpu
+from torch_compat._runtime import adopt, private_device
 
 
 def to_jax(tensor: torch.Tensor, *, copy: bool = True) -> Array:
@@ -47,20 +47,33 @@ def call_jax(function: Callable[..., Any], *arguments: Any) -> Any:
     The results are tensors on the device of the last tensor argument, with indices as int64.
     """
     tensors = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, torch.Tensor)]
-    device = tensors[-1].device if tensors else "cpu"
+    device = tensors[-1].device if tensors else torch.device("cpu")
+    place = private_device(device.index if device.type == "cuda" else None)
+    is_shared = device.type == "cpu" or place.platform != "cpu"
+
+    def over(leaf: Any) -> Any:
+        # 64-bit values go through the host, where they are narrowed without harm.
+        if (
+            isinstance(leaf, torch.Tensor)
+            and is_shared
+            and leaf.device == device
+            and leaf.itemsize < 8
+        ):
+            return adopt(_plain(leaf).contiguous(), place)
+        return to_host(leaf)
 
     def back(array: Array) -> torch.Tensor:
         tensor = to_torch(array, copy=array.dtype != np.int32)
         return tensor.to(device, torch.int64 if array.dtype == np.int32 else None)
 
-    with on_cpu():
-        return jax.tree.map(back, function(*jax.tree.map(to_host, arguments)))
+    with jax.default_device(place):
+        return jax.tree.map(back, function(*jax.tree.map(over, arguments)))
 
 
 def draw_key(generator: torch.Generator | None) -> torch.Tensor:
     """The two words of a raw key. torch draws them, so its seeds and `vmap` modes apply."""
     device = "cpu" if generator is None else generator.device
-    return torch.randint(2**32, (2,), generator=generator, device=device).to(torch.uint32)
+    return torch.randint(2**32, (2,), generator=generator, device=device).cpu().to(torch.uint32)
 
 
 def as_tensor(values: Any) -> torch.Tensor:

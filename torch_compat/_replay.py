@@ -16,7 +16,7 @@ from jaxsample._checks import enforce
 from jaxsample._inputs import read_array, read_count
 from jaxsample._wide import Wide
 from jaxsample.streams._base import MAX_LENGTH
-from torch_compat._dlpack import call_jax, to_host
+from torch_compat._dlpack import to_host, to_torch
 from torch_compat._passes import Cursor
 from torch_compat._reader import Chunking, Reader
 from torch_compat._runtime import on_cpu
@@ -192,9 +192,9 @@ class PrioritizedSampler(Sampler):
 
     def importance_weights(self, indices: Any, beta: float) -> torch.Tensor:
         """`p ** -beta` for a batch, by the current priorities, divided by the largest in it."""
-        return call_jax(
-            lambda at: self._store.tree.importance_weights(at, beta), torch.as_tensor(indices)
-        )
+        with on_cpu():
+            weights = to_torch(self._store.tree.importance_weights(to_host(indices), beta))
+        return weights.to(indices.device) if isinstance(indices, torch.Tensor) else weights
 
     def _read(self, reader: Reader, first: int, count: int) -> np.ndarray:
         return self._store.read(reader, first, count, self.num_replicas)

@@ -1,40 +1,67 @@
 """Running JAX inside a torch process without starting JAX's own backends.
 
-Those would make every `fork` warn, and would take memory on every GPU. A private CPU client does
-neither. It is only semi-public API, so this is the one place that names it.
+Those would make every `fork` warn, and would take memory on every GPU. Private clients do
+neither. They are only semi-public API, so this is the one place that names it.
 """
 
+import contextlib
 import functools
 import os
 from typing import Any
 
 import jax
+from jax.experimental.topologies import get_topology_desc
 from jax.extend.backend import get_backend
-from jaxlib import xla_client
+from jaxlib import _jax, xla_client
 
 _threads_are_lost = False
 
 
-@functools.cache
-def _private_device() -> Any:
-    client: Any = xla_client.make_cpu_client(num_devices=1)
-    return client.local_devices()[0]
-
-
-def on_cpu() -> Any:
-    """A context in which JAX computes on the private client."""
+def private_device(gpu: int | None = None) -> Any:
+    """The CUDA device with this index if JAX has its CUDA plugin, and otherwise the CPU."""
     if _threads_are_lost:
         raise RuntimeError(
             "torch_compat cannot compute in a process that was forked after JAX had run, as XLA "
             "would hang. Sample in the main process, or start workers with 'spawn' or 'forkserver'."
         )
-    return jax.default_device(_private_device())
+    return _start(gpu)
+
+
+def on_cpu() -> Any:
+    """A context in which JAX computes on the private CPU client."""
+    return jax.default_device(private_device())
+
+
+def adopt(tensor: Any, device: Any) -> jax.Array:
+    """`jax.dlpack.from_dlpack` for a private device, on which the tensor already lies."""
+    # Given JAX's stream, the producer makes it wait for the work that is pending on its own.
+    stream = None if device.platform == "cpu" else device.get_stream_for_external_ready_events()
+    return _jax.dlpack_managed_tensor_to_buffer(
+        tensor.__dlpack__(stream=stream), device, stream, None
+    )
+
+
+@functools.cache
+def _start(gpu: int | None) -> Any:
+    client: Any
+    if gpu is None:
+        client = xla_client.make_cpu_client(num_devices=1)
+        return client.local_devices()[0]
+    with contextlib.suppress(NotImplementedError):  # loads the plugins, and starts none of them
+        get_topology_desc(platform="no such platform")
+    if not xla_client.pjrt_plugin_loaded("cuda"):
+        return _start(None)
+    if not xla_client.pjrt_plugin_initialized("cuda"):
+        xla_client.initialize_pjrt_plugin("cuda")
+    # This allocator holds nothing between calls, and waits for pending kernels before it frees.
+    options: Any = {"allocator": "platform", "preallocate": False, "visible_devices": [gpu]}
+    client = xla_client.make_c_api_client("cuda", {"platform_name": "cuda", **options})
+    return client.local_devices()[0]
 
 
 def _note_fork() -> None:
     global _threads_are_lost
-    asked_for_a_backend = get_backend.cache_info().misses
-    _threads_are_lost = bool(_private_device.cache_info().currsize or asked_for_a_backend)
+    _threads_are_lost = bool(_start.cache_info().currsize or get_backend.cache_info().misses)
 
 
 if hasattr(os, "register_at_fork"):

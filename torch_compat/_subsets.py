@@ -11,7 +11,7 @@ import jaxsample as js
 from jaxsample import _frontier
 from jaxsample._beam import read_search
 from jaxsample._checks import enforce
-from jaxsample._frontier import Method, Moves
+from jaxsample._frontier import Method
 from jaxsample._weights import read_weights
 from torch_compat._dlpack import as_tensor, call_jax, draw_key
 
@@ -161,7 +161,7 @@ def _search(
         log_probs = gained + (log_probs[parents] if index else 0)
         state = reorder(state, parents)
         history.append(moves)
-    moves = Moves(*map(torch.stack, zip(*history, strict=True)))
+    moves = jax.tree.map(lambda *steps: torch.stack(steps), *history)
     sample, _ = call_jax(lambda *parts: _frontier.conclude(*parts, method), frontier, moves)
     return _differentiable(sample, log_probs)
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsample._checks import enforce
 from jaxsample._inputs import read_data
+from jaxsample._mesh import compiled
 from jaxsample.estimators import _rules
 from jaxsample.estimators._rules import Sample
 
@@ -17,7 +17,7 @@ def evaluate(name: str, sample: Sample, costs: Any, baseline: bool, check: bool)
     return enforce(_surrogate(name, sample, read_data(costs, "costs"), bool(baseline)), check)
 
 
-@jax.jit(static_argnames=("name", "baseline"))
+@compiled("name", "baseline")
 def _surrogate(name: str, sample: Sample, costs: Array, baseline: bool) -> tuple[Array, Array]:
     terms, fault = _rules.terms(name, sample, costs, baseline)
     costs = costs.astype(terms[1].dtype)

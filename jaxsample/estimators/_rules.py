@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsample._checks import Fault, flag, worst
+from jaxsample._mesh import compiled
 from jaxsample._subsets import Beam, Draws, Subset
 from jaxsample.estimators import _unordered
 
@@ -83,7 +84,7 @@ def require_kind(name: str, sample: Any) -> None:
         )
 
 
-@jax.jit(static_argnames=("name", "baseline"))
+@compiled("name", "baseline")
 def terms(name: str, sample: Sample, costs: Array, baseline: bool) -> tuple[Terms, Array]:
     """`[*batch, k]` weights and coefficients, which are constants, and a fault code."""
     if costs.shape != sample.log_probs.shape:

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxsample._checks import BAD_INDEX, Fault, enforce, flag
 from jaxsample._inputs import read_count, read_data
+from jaxsample._mesh import compiled
 
 
 def weighted_sum(xp: Any, weights: Any, values: Any) -> Any:
@@ -77,7 +78,7 @@ def merge(values: Any, size: int | None = None, *, check: bool = True) -> Merged
     return enforce(_merge(values, size), check)
 
 
-@jax.jit(static_argnames="size")
+@compiled("size")
 def _merge(values: Array, size: int) -> tuple[Merged, Array]:
     distinct, inverse = jnp.unique(values, return_inverse=True, axis=0, size=size)
     inverse = inverse.ravel().astype(np.int32)

@@ -72,5 +72,5 @@ def _bisect(is_past: Callable[[Array], Array], low: float, high: float, like: Ar
     def halve(point: Array, step: Array) -> tuple[Array, None]:
         return jnp.where(is_past(point - step), point - step, point), None
 
-    steps = ((high - low) / 2.0 ** np.arange(1, _BISECTIONS + 1)).astype(like.dtype)
+    steps = jnp.asarray((high - low) / 2.0 ** np.arange(1, _BISECTIONS + 1), like.dtype)
     return lax.scan(halve, varying_like(jnp.asarray(high, like.dtype), like), steps)[0]

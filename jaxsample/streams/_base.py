@@ -15,6 +15,7 @@ from jax import Array, lax
 from jaxsample import _bits, _wide
 from jaxsample._bits import Purpose, Seed
 from jaxsample._inputs import MAX_ITEMS, in_range, read_count
+from jaxsample._mesh import compiled
 from jaxsample._rows import varying_like
 from jaxsample._wide import Wide
 from jaxsample.streams import _settings
@@ -178,7 +179,7 @@ class _OneEpoch(Stream):
         return self._stream.at(prepared, position)
 
 
-@jax.jit
+@compiled()
 def _one_epoch(stream: Stream, epoch: Array) -> Stream:
     return _OneEpoch(stream, epoch)
 
@@ -213,7 +214,7 @@ class _Layout(NamedTuple):
         return self.batch_size * self.replicas
 
 
-@jax.jit(static_argnames=("layout", "settings"))
+@compiled("layout", "settings")
 def _batch(
     stream: Stream, step: Array, rank: Array | None, layout: _Layout, settings: Settings
 ) -> Batch:

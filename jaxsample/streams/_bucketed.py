@@ -2,13 +2,13 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxsample import _bits, _shuffle, _wide
 from jaxsample._inputs import MAX_ITEMS, pick, read_count, read_indices
+from jaxsample._mesh import compiled
 from jaxsample._wide import Wide
 from jaxsample.streams._balanced import group_by_class
 from jaxsample.streams._base import Stream
@@ -73,8 +73,8 @@ class Bucketed(Stream):
         batches = -(-counts // sizes)
         super().__init__(key, int(batches.sum()))
         self.shapes = tuple(zip(sizes.tolist(), bounds.tolist(), strict=True))
-        self._counts, self._starts, self._first_batches = np.int32(
-            [counts, counts.cumsum() - counts, batches.cumsum() - batches]
+        self._counts, self._starts, self._first_batches = np.array(
+            [counts, counts.cumsum() - counts, batches.cumsum() - batches], np.int32
         )
         self._largest = self._first_batches[sizes.argmax()]
 
@@ -110,7 +110,7 @@ class Bucketed(Stream):
     ) -> BucketBatch:
         """The items of each numbered batch, or every `pieces`-th of them from `piece` on."""
         bucket = (number[..., None] >= self._first_batches).sum(-1, dtype=np.int32) - 1
-        sizes = np.int32([size for size, _ in self.shapes])
+        sizes = np.array([size for size, _ in self.shapes], np.int32)
         size, count, start, first_batch = (
             pick(jnp.asarray(part), bucket)[..., None]
             for part in (sizes, self._counts, self._starts, self._first_batches)
@@ -129,7 +129,7 @@ class Bucketed(Stream):
         )
 
 
-@jax.jit(static_argnames="replicas")
+@compiled("replicas")
 def _take(
     stream: Bucketed, step: Array, numbers: Array, ranks: Array, replicas: int
 ) -> BucketBatch:

@@ -88,7 +88,7 @@ def _read_proportions(proportions: Any, count: int) -> np.ndarray:
 
 
 def _halve(shares: np.ndarray) -> _Forks:
-    sums = [0, *accumulate(map(Fraction, shares.tolist()))]
+    sums = [Fraction(0), *accumulate(map(Fraction, shares.tolist()))]
     light_shares, is_left = [2**63] * len(shares), np.zeros(len(shares), bool)
     ranges = [(0, len(shares))]
     for low, high in ranges:
@@ -114,8 +114,8 @@ def _blend(seed: Seed, forks: _Forks, count: Wide) -> tuple[Array, Wide]:
         share, light_is_left = jax.tree.map(lambda part: pick(part, middle), forks)
         share = _wide.where(middle > low, share, _wide.from_int(2**63))
         run, fraction = _wide.upper_product(count, share), _wide.lower_product(count, share)
-        before, _ = _wide.divide(fraction, share)
-        after, _ = _wide.divide(Wide(~fraction.high, ~fraction.low), share)
+        before = _wide.divide(fraction, share)[0]
+        after = _wide.divide(Wide(~fraction.high, ~fraction.low), share)[0]
         noise = Wide(*_bits.words(seed, Purpose.BLEND, *run, middle)[:2])
         chosen = _wide.upper_product(noise, _wide.add(_wide.add(before, after), _wide.widen(1)))
         is_light = (chosen.high == before.high) & (chosen.low == before.low)

@@ -111,6 +111,8 @@ def test_top_k_agrees_with_a_sort(size, k):
 @pytest.mark.parametrize("size", [50, 3000, 40_000])
 def test_later_scores_break_ties(size):
     coarse, fine = np.random.default_rng(0).normal(size=(2, size)).astype(np.float32)
-    coarse = coarse.round() + 0.5
+    coarse = (coarse * 20).round() + 0.5
     order = _select.descending_order(coarse, fine)
     np.testing.assert_array_equal(order, np.lexsort((-fine, -coarse)))
+    for k in 1, size // 20:
+        np.testing.assert_array_equal(_select.top_k(coarse, k, fine), order[:k])

@@ -219,18 +219,21 @@ def test_two_nested_layers_against_enumeration():
 @pytest.mark.parametrize(
     "row", [r for r in TOY if r["k"] in (2, 4)], ids=lambda r: f"{r['eta']},{r['k']}"
 )
-def test_the_bernoulli_toy_by_enumeration(row):
+@pytest.mark.parametrize("baseline", [True, False])
+def test_the_bernoulli_toy_by_enumeration(row, baseline):
     bits = np.array(list(itertools.product([0, 1], repeat=3)), np.float32)
     costs = ((bits - np.float32([0.6, 0.51, 0.48])) ** 2).sum(-1)
 
     def surrogates(eta):
         subsets, chances = all_subsets(jax.nn.log_sigmoid((2 * bits - 1) * eta).sum(-1), row["k"])
-        return estimators.unordered_set(subsets, costs[subsets.values]), chances
+        return estimators.unordered_set(subsets, costs[subsets.values], baseline=baseline), chances
 
     gradients, chances = jax.jacfwd(surrogates, has_aux=True)(float(row["eta"]))
     np.testing.assert_allclose((chances * gradients).sum(), row["grad"], rtol=1e-4)
     variance = (chances * (gradients - row["grad"]) ** 2).sum()
-    np.testing.assert_allclose(variance, row["unordered_baseline"], rtol=1e-3)
+    np.testing.assert_allclose(
+        variance, row["unordered_baseline" if baseline else "unordered_no_baseline"], rtol=1e-3
+    )
 
 
 @pytest.mark.parametrize("name", ["unordered_set", "priority", "sum_and_sample", "exact"])

@@ -25,7 +25,9 @@ def permuted(size):
 GOLDEN = {
     "permutation by swaps": (lambda: permuted(64), [23, 49, 36, 7]),
     "permutation of a small grid": (lambda: permuted(65), [52, 32, 4, 51]),
-    "permutation at 2**18": (lambda: permuted(2**18), [46552, 29675, 204373, 120701]),
+    "permutation at 2**13": (lambda: permuted(2**13), [732, 4173, 7232, 6263]),
+    "permutation past 2**13": (lambda: permuted(2**13 + 1), [6913, 1851, 7586, 7308]),
+    "permutation at 2**18": (lambda: permuted(2**18), [205577, 215488, 248612, 201609]),
     "permutation past 2**18": (lambda: permuted(2**18 + 1), [89891, 128701, 117307, 57650]),
     "largest permutation": (
         lambda: permuted(2**31 - 1),

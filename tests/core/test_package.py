@@ -8,11 +8,13 @@ from tests.programs import ROOT, run_code
 
 # A module may import only from its own line or the lines above.
 LAYERS = [
-    "_checks _mulhi",
+    "_mesh _mulhi",
+    "_checks",
     "_bits _inputs",
     "_rows _schedule _weights _wide",
     "_select _shuffle _tree",
     "_race _urn",
+    "_across_shards",
     "_alias _categorical _choice _permutation _resample _subsets _sum_tree",
     "_beam _frontier _markov _segments _sparse _transition estimators streams",
     "__init__",
@@ -66,9 +68,10 @@ def test_the_private_cpu_client_starts_no_backend():
     printed = run_code("""
         import os, runpy, jax, numpy as np, jaxsample as js
         from jax._src.xla_bridge import backends_are_initialized
-        on_cpu = runpy.run_path("torch_compat/_runtime.py")["on_cpu"]
-        with on_cpu():
-            indices = js.streams.Weighted(0, 2, weights=[0, 1]).batch(0, 2).indices
+        runtime = runpy.run_path("torch_compat/_runtime.py")
+        weights = runtime["adopt"](np.float32([0, 1]), runtime["private_device"]())
+        with runtime["on_cpu"]():
+            indices = js.streams.Weighted(0, 2, weights=weights).batch(0, 2).indices
         print(*np.from_dlpack(indices), backends_are_initialized())
     """)
     assert printed.split() == ["1", "1", "False"]

@@ -53,15 +53,22 @@ def test_pairs_of_positions_are_jointly_uniform(size):
         assert_follows(sequence_codes(pair, size), 1 - np.eye(size))
 
 
-@pytest.mark.parametrize("size", [2**18 + 1, 10**6, 2**31 - 1])
+@pytest.mark.parametrize("size", [2**13 + 1, 2**18 + 1, 2**31 - 1])
 def test_neighbours_in_the_grid_part_ways(size):
+    def cells(count):
+        return np.diff(-(-np.arange(count + 1) * size // count))
+
     width = 1 << size.bit_length() // 2
     positions = np.array([0, 1, width, size - 1])
     drawn = over_keys(lambda key: js.permuted(key, size, positions), 500_000).astype(np.int64)
-    assert_uniform(drawn[:, 3] * 500 // size, 500)
+    assert_follows(drawn[:, 3] * 500 // size, cells(500))
     for other in 1, 2:
-        assert_uniform((drawn[:, other] - drawn[:, 0]) % 256, 256)
-        assert_uniform(drawn[:, other] * 30 // size * 30 + drawn[:, 0] * 30 // size, 900)
+        gaps = (drawn[:, other] - drawn[:, 0]) % size - 1
+        assert_uniform(gaps % 256, 256)
+        assert_follows(
+            drawn[:, other] * 30 // size * 30 + drawn[:, 0] * 30 // size,
+            np.outer(cells(30), cells(30)),
+        )
 
 
 @pytest.mark.parametrize("size", [2**18 + 1, 2**20])

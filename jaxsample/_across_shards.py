@@ -1,0 +1,98 @@
+"""Draws from categories that are split over devices. Only totals and candidates travel."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from jaxsample import _bits, _race, _select, _tree
+from jaxsample._bits import Purpose
+from jaxsample._checks import BAD_INDEX
+from jaxsample._inputs import in_range, read_count
+from jaxsample._mesh import shared_mesh
+from jaxsample._weights import Weights, is_sound
+
+
+def on_each_shard(
+    kernel: Callable[[Array, Weights], Any], key: Array, weights: Weights, axis: Any
+) -> Any:
+    """Run `kernel` with `axis` manual, unless the caller's `shard_map` has made it so."""
+    names = set(axis if isinstance(axis, tuple) else [axis])
+    if names <= set(jax.sharding.get_abstract_mesh().manual_axes):
+        return kernel(key, weights)
+    mesh = shared_mesh(weights)
+    if mesh is None or not names <= set(mesh.axis_names):
+        raise ValueError(f"axis_name {axis!r} is not an axis of the mesh that the weights lie on")
+    specs = PartitionSpec(), PartitionSpec(*[None] * len(weights.batch_shape), axis)
+    with jax.sharding.use_abstract_mesh(mesh):
+        mapped = jax.shard_map(kernel, in_specs=specs, out_specs=PartitionSpec(), axis_names=names)
+        return mapped(key, weights)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """This device's part of each row, on the scale of the whole row."""
+
+    axis: Any
+    tree: _tree.Tree
+    peak: Array
+    totals: Array  # [*batch, shards]
+
+    @classmethod
+    def of(cls, weights: Weights, axis: Any) -> "Shard":
+        read_count(weights.size * lax.axis_size(axis), "the number of categories")
+        peak = lax.pmax(weights.peak(), axis)
+        tree = _tree.build(lax.stop_gradient(weights), peak)
+        return cls(axis, tree, peak, _collect(tree.total[..., None], axis))
+
+    @property
+    def total(self) -> Array:
+        return self.totals.sum(axis=-1)
+
+    @property
+    def offset(self) -> Array:
+        return lax.axis_index(self.axis) * self.tree.weights.size
+
+    def faults(self) -> Array:
+        return self.tree.weights.faults(self.peak, self.total)
+
+    def own_key(self, key: Array) -> Array:
+        return jnp.stack(_bits.derive(_bits.seed_of(key), Purpose.SHARD, lax.axis_index(self.axis)))
+
+    def with_replacement(self, key: Array, draw: Callable[[Array, _tree.Tree], Array]) -> Array:
+        """Draw a shard by its total, and take that shard's own draw."""
+        chosen = draw(key, _tree.build(Weights(self.totals)))
+        is_chosen = chosen == lax.axis_index(self.axis)
+        own = jnp.where(is_chosen, draw(self.own_key(key), self.tree) + self.offset, 0)
+        return jnp.where(is_sound(self.total), lax.psum(own, self.axis), BAD_INDEX)
+
+    def race(self, key: Array, k: int) -> _race.Finish:
+        """The first k of all shards' first k, of which there may be fewer."""
+        own = _race.run(_bits.seed_of(self.own_key(key)), self.tree, min(k, self.tree.weights.size))
+        own = own._replace(indices=own.indices + self.offset)
+        everyone = jax.tree.map(lambda part: _collect(part, self.axis), own)
+        rank = jnp.vectorize(_select.descending_order, signature="(n),(n)->(n)")
+        order = rank(everyone.scores, everyone.remainders)[..., :k]
+        return jax.tree.map(lambda part: jnp.take_along_axis(part, order, -1), everyone)
+
+    def log_probs(self, weights: Weights, indices: Array) -> Array:
+        """Of indices into the whole row. Differentiable in this shard's `weights`."""
+        total = lax.psum(weights.mass(self.peak[..., None]).sum(axis=-1), self.axis)
+        own = indices - self.offset
+        found = weights.log_probs(self.peak, own, total)
+        return lax.psum(jnp.where(in_range(own, weights.size), found, 0), self.axis)
+
+    def log_mass_without(self, indices: Array) -> Array:
+        own = self.tree.weights.log_mass_without(self.peak, indices - self.offset)
+        return jax.nn.logsumexp(_collect(own[..., None], self.axis), axis=-1)
+
+
+def _collect(part: Array, axis: Any) -> Array:
+    """Every shard's part along the last axis. Unlike `all_gather`, it is typed as replicated."""
+    is_own = lax.iota(np.int32, lax.axis_size(axis))[:, None] == lax.axis_index(axis)
+    return lax.collapse(lax.psum(jnp.where(is_own, part[..., None, :], 0), axis), part.ndim - 1)
