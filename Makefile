@@ -1,0 +1,31 @@
+PYTHON ?= python3
+# Pinned for development only: the package itself accepts older and newer releases.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint docs bench
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python examples/demo.py
+
+test: .venv/installed
+	.venv/bin/pytest -n 2
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+docs: .venv/installed
+	.venv/bin/mkdocs build --strict
+
+bench: .venv-bench/installed
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+.venv-demo/installed: EXTRA = torch
+.venv-bench/installed: EXTRA = bench
+.venv/installed: EXTRA = dev
+
+%/installed: pyproject.toml
+	$(PYTHON) -m venv $*
+	$*/bin/pip install --quiet "$(TORCH)" --editable ".[$(EXTRA)]"
+	touch $@
