@@ -27,8 +27,8 @@ class AliasTable:
         >>> table = js.AliasTable.build(weights=[1, 0, 3])
         >>> table.sample(jax.random.key(0), (2, 5)).shape
         (2, 5)
-        >>> jnp.exp(table.log_prob([0, 1, 2])).round(3)
-        Array([0.25, 0.  , 0.75], dtype=float32)
+        >>> table.log_prob(1)
+        Array(-inf, dtype=float32)
     """
 
     _urn: _urn.Urn
@@ -61,7 +61,7 @@ def _build(weights: Weights) -> tuple[AliasTable, Array]:
     return AliasTable(urn, weights.log_probs(weights.peak())), fault
 
 
-@compiled("sample_shape")
+@compiled("sample_shape", batch_last=True)
 def draw(key: Array, urn: _urn.Urn, sample_shape: tuple[int, ...]) -> Array:
     seed, draws = _bits.seed_of(key), _bits.counters(sample_shape)
     return map_rows(
@@ -72,7 +72,7 @@ def draw(key: Array, urn: _urn.Urn, sample_shape: tuple[int, ...]) -> Array:
     )
 
 
-@compiled()
+@compiled(batch_last=True)
 def _look_up(log_probs: Array, indices: Array) -> Array:
     shape = jnp.broadcast_shapes(indices.shape, log_probs.shape[:-1])
     rows = jnp.expand_dims(log_probs, range(len(shape) + 1 - log_probs.ndim))

@@ -1,5 +1,6 @@
 """Distinct, best or independent sequences from an autoregressive step function."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from jaxsample import _bits, _frontier, _tree
 from jaxsample._bits import Purpose
 from jaxsample._checks import enforce, worst
 from jaxsample._frontier import Method, Moves
-from jaxsample._inputs import read_array, read_count, read_indices
+from jaxsample._inputs import read_array, read_count, read_data, take
 from jaxsample._mesh import compiled
 from jaxsample._rows import map_rows, varying_like
 from jaxsample._subsets import Beam, Draws, Subset
@@ -43,8 +44,9 @@ def stochastic_beam_search(
         k: How many sequences to draw.
         step: A pure function `(state, previous_token, index) -> (logits, state)` for one
             sequence. A logit of `-inf` masks a token. For vocabularies of different sizes, give
-            a list with one function for each step. Each new function compiles again: use
-            `jax.jit` around the call, or pass parameters in a `jax.tree_util.Partial`.
+            a list with one function for each step. A new function, an object or a method
+            compiles again: use `jax.jit` around the call, or pass the parameters in a
+            `jax.tree_util.Partial`.
         state: Any pytree of arrays, for one sequence.
         num_steps: The length of the sequences.
         start_token: The `previous_token` of the first step.
@@ -145,6 +147,20 @@ def read_search(k: int, num_steps: int, end_token: int | None) -> tuple[int, int
     return read_count(k, "k", 1), read_count(num_steps, "num_steps", 1), end_token
 
 
+def _read_token(value: Any) -> Any:
+    token = read_data(value, "start_token")
+    if token.shape or token.dtype.kind not in "iu":
+        raise TypeError(f"start_token must be one integer, got {token.dtype}{list(token.shape)}")
+    return token.astype(np.int32)
+
+
+def _as_pytree(step: Any) -> Any:
+    if all(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves(step)):
+        return step
+    # An object or a bound method may have changed since it was traced, so it gets a new identity.
+    return Partial(step if inspect.isfunction(step) else lambda *arguments: step(*arguments))
+
+
 def _search(
     key: Any,
     k: int,
@@ -156,13 +172,10 @@ def _search(
     check: bool,
     method: Method,
 ) -> Any:
-    def as_pytree(function: Any) -> Any:
-        return Partial(function) if jax.tree_util.all_leaves([function]) else function
-
     if not callable(step) and len(step) != num_steps:
         raise ValueError(f"got {len(step)} step functions for {num_steps} steps")
-    steps = as_pytree(step) if callable(step) else [as_pytree(function) for function in step]
-    sizes, token = read_search(k, num_steps, end_token), read_indices(start_token, "start_token")
+    steps = _as_pytree(step) if callable(step) else [_as_pytree(function) for function in step]
+    sizes, token = read_search(k, num_steps, end_token), _read_token(start_token)
     return enforce(_run(key, steps, state, token, *sizes, method), check)
 
 
@@ -182,7 +195,7 @@ def _run(
         logits, states = jax.vmap(function, (0, 0, None))(states, tokens, index)
         frontier, moves = _frontier.advance(key, index, frontier, logits, end_token, method)
         if method != "ancestral":
-            states = jax.tree.map(lambda leaf: leaf[moves.parents], states)
+            states = jax.tree.map(lambda leaf: take(leaf, moves.parents, 0), states)
         return (frontier, states, moves.tokens), moves
 
     beams = jax.tree.map(lambda leaf: lax.broadcast(leaf, (k,)), (state, start_token))

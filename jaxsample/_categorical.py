@@ -48,18 +48,24 @@ def categorical(
         Array([1, 2], dtype=int32)
     """
     rows = read_weights(weights, logits)
-    shape, axis = read_shape(sample_shape, "sample_shape"), axis_name or last_axis_name(rows.values)
-    outcome = draw(key, rows, shape) if axis is None else _draw_across(key, rows, shape, axis)
-    return enforce(outcome, check, rows.locate)
+    return checked_draw(key, rows, read_shape(sample_shape, "sample_shape"), axis_name, check)
 
 
-@compiled("shape")
+def checked_draw(
+    key: Array, weights: Weights, shape: tuple[int, ...], axis: Any, check: bool
+) -> Array:
+    axis = axis or last_axis_name(weights.values)
+    outcome = draw(key, weights, shape) if axis is None else _draw_across(key, weights, shape, axis)
+    return enforce(outcome, check, weights.locate)
+
+
+@compiled("shape", batch_last=True)
 def draw(key: Array, weights: Weights, shape: tuple[int, ...]) -> tuple[Array, Array]:
     tree = _tree.build(lax.stop_gradient(weights))
     return _draw_from_tree(key, tree, shape), worst(tree.faults())
 
 
-@compiled("shape", "axis")
+@compiled("shape", "axis", batch_last=True)
 def _draw_across(
     key: Array, weights: Weights, shape: tuple[int, ...], axis: Any
 ) -> tuple[Array, Array]:

@@ -33,7 +33,7 @@ class Fault(enum.IntEnum):
     INFINITE_LOGIT = enum.auto()
     NAN_WEIGHT = enum.auto()
     NAN_LOGIT = enum.auto()
-    SHORT_DATA = enum.auto()
+    MISMATCHED_DATA = enum.auto()
     NO_WINDOW = enum.auto()
     LENGTH_RANGE = enum.auto()
     INDEX_RANGE = enum.auto()
@@ -53,7 +53,7 @@ _MESSAGES = {
     Fault.INFINITE_LOGIT: "a logit is +inf",
     Fault.NAN_WEIGHT: "a weight is NaN",
     Fault.NAN_LOGIT: "a logit is NaN",
-    Fault.SHORT_DATA: "the data holds fewer steps than the lengths add up to",
+    Fault.MISMATCHED_DATA: "the data, the lengths and the segments do not belong together",
     Fault.NO_WINDOW: "no episode can be drawn: each is empty, too short, or has zero weight",
     Fault.LENGTH_RANGE: "an episode's length is out of range",
     Fault.INDEX_RANGE: "an index is out of range",
@@ -103,7 +103,15 @@ def describe(preposition: str, place: tuple[int, ...]) -> str:
 def guard(result: T, fault: Array) -> T:
     """Make `result` depend on a callback that runs, and raises, only if `fault` is set."""
     zero = _zero_or_raise(fault)
-    return jax.tree.map(lambda leaf: leaf + zero.astype(leaf.dtype), result)
+
+    def depend(leaf: Array) -> Array:
+        if jnp.issubdtype(
+            leaf.dtype, jnp.floating
+        ):  # a product, so that gradients depend on it too
+            return leaf * (1 + zero).astype(leaf.dtype)
+        return leaf + zero.astype(leaf.dtype)
+
+    return jax.tree.map(depend, result)
 
 
 @jax.custom_batching.custom_vmap

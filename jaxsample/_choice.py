@@ -8,10 +8,10 @@ from jax import Array
 
 from jaxsample import _bits, _categorical, _permutation, _race
 from jaxsample._bits import Purpose
-from jaxsample._checks import enforce
 from jaxsample._inputs import Shape, read_shape
-from jaxsample._mesh import compiled
+from jaxsample._mesh import compiled, last_axis_name
 from jaxsample._schedule import settle
+from jaxsample._subsets import without_replacement
 from jaxsample._weights import read_weights
 
 
@@ -60,7 +60,9 @@ def choice(
     if weights.values.shape != (size,):
         raise ValueError(f"p must have shape ({size},), got {weights.values.shape}")
     if replace:
-        indices = enforce(_categorical.draw(key, weights, shape), check, weights.locate)
+        indices = _categorical.checked_draw(key, weights, shape, None, check)
+    elif count and last_axis_name(weights.values):
+        indices = without_replacement(key, count, weights=p, check=check).values.reshape(shape)
     else:
         indices = _race.checked_draw(key, weights, shape, check)
     return _permutation.take(items, indices, axis)

@@ -91,10 +91,10 @@ def _children(
         logits = tree.weights.values - tree.peak[:, None]
         tokens = jax.vmap(lambda row: _select.top_k(row, count))(logits.astype(np.float32))
         mask = jnp.take_along_axis(logits, tokens, -1) > -np.inf
-        children = _subsets.describe(weights, tree, tokens, mask)
+        children = _subsets.assess(weights, tree, tokens, mask)
         return children, parent + lax.stop_gradient(children.log_probs)
     tokens, noisy, _ = _race.run(_bits.seed_of(key), tree, count)
-    children = _subsets.describe(weights, tree, tokens, noisy > -np.inf)
+    children = _subsets.assess(weights, tree, tokens, noisy > -np.inf)
     # Shift the children's finishing times, exp(-score), so that the first has its parent's.
     unshifted = parent + noisy - jnp.log(tree.total)[:, None]
     log_delay = jnp.log(-jnp.expm1(jnp.minimum(noisy - noisy[:, :1], 0))) - unshifted

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxsample._checks import BAD_INDEX, describe, first_place
+from jaxsample._mesh import compiled
 
 AnyArray = Array | np.ndarray
 Shape = int | Sequence[int]
@@ -31,14 +32,30 @@ def read_array(value: Any) -> AnyArray:
 
 
 def read_data(value: Any, name: str) -> AnyArray:
-    """An array whose items are returned to the user, so that none may change."""
+    """An array whose items are returned to the user. With x64 off, only fractions are rounded."""
     array = read_array(value)
-    if isinstance(array, np.ndarray) and array.dtype.kind in "iu":
+    if isinstance(array, Array):
+        return array
+    if array.dtype.kind in "OSUMm":
+        raise TypeError(f"{name} must hold numbers, got {array.dtype}")
+    with np.errstate(over="ignore"):
         narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
-        if narrow is not array and not np.array_equal(narrow, array):
-            raise ValueError(f"{name} holds integers too large for {narrow.dtype}, with x64 off")
-        return narrow
-    return array
+    if narrow is not array and array.dtype.kind in "iuf":
+        changed = array[(narrow != array) & (array == array)]
+        if (changed == changed.round()).any():  # such as an identifier or a timestamp
+            raise ValueError(
+                f"{name} holds whole numbers too large for {narrow.dtype}, with x64 off"
+            )
+    return narrow
+
+
+def read_data_tree(tree: Any, name: str) -> Any:
+    """`read_data` on each array of a pytree, in which a list of numbers is one array."""
+
+    def is_array(node: Any) -> bool:
+        return isinstance(node, list) and all(np.isscalar(x) or is_array(x) for x in node)
+
+    return jax.tree.map(lambda leaf: read_data(leaf, name), tree, is_leaf=is_array)
 
 
 def read_count(value: Any, name: str, minimum: int = 0, maximum: int = MAX_ITEMS) -> int:
@@ -78,6 +95,12 @@ def locate_index(value: Any, size: int) -> str:
     indices = np.asarray(value)
     place = first_place((indices < 0) | (indices >= size))
     return f": got {indices[place]}{describe('at position', place)}, expected 0 to {size - 1}"
+
+
+@compiled("axis")
+def take(array: Array, indices: Array, axis: int) -> Array:
+    """`jnp.take`, for use outside a compiled core."""
+    return jnp.take(array, indices, axis)
 
 
 def pick(array: Array, *indices: Array) -> Array:

@@ -111,7 +111,7 @@ def _step(key: Array, chain: MarkovChain, origin: Origin) -> tuple[Array, Array]
     return settle(successors), worst(*origin.faults(chain.shape[:-1]))
 
 
-@compiled("num_steps")
+@compiled("num_steps", batch_last=True)
 def _simulate(
     key: Array, chain: MarkovChain, origin: Origin, num_steps: int
 ) -> tuple[Array, Array]:

@@ -18,11 +18,11 @@ def shared_mesh(*arrays: Any) -> AbstractMesh | None:
     return None
 
 
-def compiled(*static: str) -> Callable[[Callable[..., Any]], Any]:
+def compiled(*static: str, batch_last: bool = False) -> Callable[[Callable[..., Any]], Any]:
     """`jax.jit` for a function of positional arguments, which also accepts explicit sharding.
 
     There each gather would have to state its sharding. The compiler is left to work those out,
-    and results are sharded along the batch axes that they share with the arguments.
+    and the results' batch axes, which come first or last, are sharded as the arguments' are.
     """
 
     def decorate(function: Callable[..., Any]) -> Any:
@@ -30,45 +30,38 @@ def compiled(*static: str) -> Callable[[Callable[..., Any]], Any]:
 
         @functools.wraps(function)
         def core(*args: Any) -> Any:
-            arrays = {
-                name: arg for name, arg in zip(names, args, strict=True) if name not in static
-            }
+            given = dict(zip(names, args, strict=True))
+            arrays = {name: given[name] for name in names if name not in static}
             mesh = shared_mesh(arrays)
             if mesh is None or not mesh.explicit_axes:
                 return function(*args)
 
-            def call(arrays: dict[str, Any]) -> Any:
-                return function(
-                    *(arrays.get(name, arg) for name, arg in zip(names, args, strict=True))
+            def run(specs: Any) -> Any:
+                automatic = jax.sharding.auto_axes(
+                    lambda arrays: function(**given | arrays),
+                    axes=mesh.explicit_axes,
+                    out_sharding=specs,
                 )
+                return automatic(arrays)
 
+            types = [jax.typeof(leaf) for leaf in jax.tree.leaves(arrays)]
             with jax.sharding.use_abstract_mesh(mesh):
-                whole = jax.sharding.auto_axes(
-                    call, axes=mesh.explicit_axes, out_sharding=PartitionSpec()
-                )
-                types = [jax.typeof(leaf) for leaf in jax.tree.leaves(arrays)]
-                specs = jax.tree.map(
-                    lambda x: _spec_for(x.shape, types), jax.eval_shape(whole, arrays)
-                )
-                return jax.sharding.auto_axes(call, axes=mesh.explicit_axes, out_sharding=specs)(
-                    arrays
-                )
+                results = jax.eval_shape(lambda: run(PartitionSpec()))
+                return run(jax.tree.map(lambda x: _spec_for(x.shape, types, batch_last), results))
 
         return jax.jit(core, static_argnames=static)
 
     return decorate
 
 
-def _spec_for(shape: tuple[int, ...], arguments: list[Any]) -> PartitionSpec:
+def _spec_for(shape: tuple[int, ...], arguments: list[Any], batch_last: bool) -> PartitionSpec:
     """Shard the longest run of axes that has the shape of a sharded argument's leading ones."""
     for argument in arguments:
         spec = tuple(argument.sharding.spec)
-        for count in range(len(spec), 0, -1):
-            if not any(spec[:count]):
-                break
-            for start in 0, len(shape) - count:
-                if start >= 0 and shape[start : start + count] == argument.shape[:count]:
-                    return PartitionSpec(*[None] * start, *spec[:count])
+        for count in range(min(len(spec), len(shape)), 0, -1):
+            start = len(shape) - count if batch_last else 0
+            if any(spec[:count]) and shape[start : start + count] == argument.shape[:count]:
+                return PartitionSpec(*[None] * start, *spec[:count])
     return PartitionSpec()
 
 
@@ -79,6 +72,10 @@ def last_axis_name(array: Any) -> Any:
         if isinstance(array, jax.core.Tracer)
         else getattr(array, "sharding", None)
     )
-    if isinstance(sharding, NamedSharding) and len(sharding.spec) == array.ndim:
+    if (
+        isinstance(sharding, NamedSharding)
+        and len(sharding.spec) == array.ndim
+        and sharding.mesh.size > 1
+    ):
         return sharding.spec[-1]
     return None

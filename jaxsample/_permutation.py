@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsample import _bits
+from jaxsample import _bits, _inputs
 from jaxsample._checks import BAD_INDEX, Fault, enforce, flag, worst
 from jaxsample._inputs import (
     AnyArray,
@@ -59,7 +59,7 @@ def read_population(value: Any, name: str, axis: int) -> tuple[AnyArray | None, 
 
 
 def take(items: AnyArray | None, indices: Array, axis: int) -> Array:
-    return indices if items is None else jnp.take(items, indices, axis)
+    return indices if items is None else _inputs.take(items, indices, axis)
 
 
 @compiled("size", "shape")

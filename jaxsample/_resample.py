@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxsample import _bits, _categorical, _tree, _urn, _wide
 from jaxsample._bits import Purpose, Seed
 from jaxsample._checks import BAD_INDEX, enforce, worst
-from jaxsample._inputs import read_count
+from jaxsample._inputs import read_array, read_count
 from jaxsample._mesh import compiled
 from jaxsample._rows import map_rows
 from jaxsample._schedule import prefix_sum, settle
@@ -30,7 +30,8 @@ def resample(
 ) -> Array:
     """Draw n indices from each row, of which item i is expected to get `n * p_i`.
 
-    Time is O(n + items). The sums are 64-bit integers, so the schemes' guarantees hold for any n.
+    Time is O(n + items). The sums are 64-bit integers, so the schemes' guarantees hold for any n,
+    for the weights as given if they are NumPy float64, and otherwise as rounded to float32.
 
     Args:
         key: A PRNG key, typed or raw.
@@ -52,18 +53,25 @@ def resample(
     if scheme not in _SCHEMES:
         raise ValueError(f"scheme must be one of {', '.join(_SCHEMES)}, got {scheme!r}")
     rows = read_weights(weights, logits)
-    return enforce(_resample(key, rows, read_count(n, "n"), scheme), check, rows.locate)
+    given = read_array(logits if rows.is_log else weights)
+    is_wide = isinstance(given, np.ndarray) and given.dtype.itemsize > 4 and scheme != "multinomial"
+    masses = _wide_as_integers(given, rows.is_log) if is_wide else None
+    return enforce(_resample(key, rows, masses, read_count(n, "n"), scheme), check, rows.locate)
 
 
 @compiled("n", "scheme")
-def _resample(key: Array, weights: Weights, n: int, scheme: str) -> tuple[Array, Array]:
+def _resample(
+    key: Array, weights: Weights, masses: Wide | None, n: int, scheme: str
+) -> tuple[Array, Array]:
     if scheme == "multinomial":
         indices, fault = _categorical.draw(key, weights, (n,))
         return jnp.moveaxis(indices, 0, -1), fault
 
-    def resample_row(number: Array, tree: _tree.Tree) -> Array:
+    def resample_row(number: Array, tree: _tree.Tree, masses: Wide | None) -> Array:
         seed = _bits.derive(_bits.seed_of(key), Purpose.ROW, number)
-        masses, sums = _as_integers(tree)
+        masses = masses or _as_integers(tree)
+        low = prefix_sum(masses.low)
+        sums = Wide(prefix_sum(masses.high + (low < masses.low)), low)
         if scheme == "residual":
             indices = _residual(seed, masses, sums, n)
         else:
@@ -71,18 +79,28 @@ def _resample(key: Array, weights: Weights, n: int, scheme: str) -> tuple[Array,
         return jnp.where(is_sound(tree.total), indices, BAD_INDEX)
 
     tree = _tree.build(lax.stop_gradient(weights))
-    return map_rows(resample_row, weights.batch_shape, tree), worst(tree.faults())
+    return map_rows(resample_row, weights.batch_shape, tree, masses), worst(tree.faults())
 
 
-def _as_integers(tree: _tree.Tree) -> tuple[Wide, Wide]:
-    """The masses scaled by a power of two to a total near 2**62, and their running sums."""
+def _as_integers(tree: _tree.Tree) -> Wide:
+    """The masses, scaled by a power of two to a total just below 2**62."""
     _, exponent = jnp.frexp(tree.total)
-    masses = _wide.from_float(tree.weights.mass(tree.peak) * power_of_two(62 - exponent))
-    low = prefix_sum(masses.low)
-    return masses, Wide(prefix_sum(masses.high + (low < masses.low)), low)
+    return _wide.from_float(tree.weights.mass(tree.peak) * power_of_two(62 - exponent))
 
 
-def _times_n(parts: Wide, sums: Wide, n: int, slack: int = 0) -> tuple[Array, Array, Array]:
+def _wide_as_integers(values: Any, is_log: bool) -> Wide:
+    """The same from float64, because in float32 ten times 0.3 would fall short of 3."""
+    with np.errstate(all="ignore"):  # bad rows are found from their float32 form
+        values = values.astype(
+            np.promote_types(np.float64, float if values.dtype == object else values.dtype)
+        )
+        peak = values.max(axis=-1, keepdims=True)
+        masses = np.exp(values - peak) if is_log else np.ldexp(values, -np.frexp(peak)[1])
+        _, exponent = np.frexp(masses.sum(axis=-1, keepdims=True))
+        return _wide.from_ints(np.ldexp(masses, 62 - exponent))
+
+
+def _times_n(parts: Wide, sums: Wide, n: int, round_up: bool = False) -> tuple[Array, Array, Array]:
     """`n * parts / total`, as a whole number and two fraction words, to within n * 2**-58."""
     total = Wide(sums.high[-1], sums.low[-1])
     shift = 64 - _wide.bit_length(total)
@@ -90,7 +108,8 @@ def _times_n(parts: Wide, sums: Wide, n: int, slack: int = 0) -> tuple[Array, Ar
     share = _wide.upper_product(
         _wide.shift_left(parts, shift), _wide.reciprocal(_wide.shift_left(total, shift))
     )
-    share = _wide.add(share, _wide.widen(slack))
+    if round_up:  # by float64's own error, so that a share of 3 does not become 2.99
+        share = _wide.add(share, _wide.widen((share.high >> 18) + 4))
     return _bits.scale(*share, 2 * n)
 
 
@@ -104,8 +123,7 @@ def _in_strata(seed: Seed, sums: Wide, n: int, share_offset: bool) -> Array:
 
 
 def _residual(seed: Seed, masses: Wide, sums: Wide, n: int) -> Array:
-    # The slack undoes rounding down, so that a share of exactly 3 does not become 2.99.
-    copies, *fraction = _times_n(masses, sums, n, slack=4)
+    copies, *fraction = _times_n(masses, sums, n, round_up=True)
     ends = prefix_sum(copies.astype(np.int32))
     remainders = jnp.where((masses.high | masses.low) > 0, _bits.unit(*fraction), 0)
     drawn, _ = _categorical.draw(jnp.stack(seed), Weights(settle(remainders)), (n,))

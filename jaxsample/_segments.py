@@ -16,7 +16,7 @@ from jaxsample._inputs import (
     pick,
     read_array,
     read_count,
-    read_data,
+    read_data_tree,
     read_indices,
 )
 from jaxsample._mesh import compiled
@@ -93,9 +93,13 @@ def gather_segments(
     """Cut `[batch, window, ...]` windows from a pytree of `[steps, ...]` arrays.
 
     The arrays hold the episodes end to end, and steps outside an episode are set to `fill`.
-    `check` raises if they hold fewer steps than `lengths` add up to.
+    `check` raises if the segments do not fit `lengths`, or `lengths` do not fit the data.
     """
-    data = jax.tree.map(lambda leaf: read_data(leaf, "data"), data)
+    data = read_data_tree(data, "data")
+    for dtype in {leaf.dtype for leaf in jax.tree.leaves(data)}:
+        with np.errstate(invalid="ignore"):
+            if dtype.kind in "biu" and np.array(fill).astype(dtype) != fill:
+                raise ValueError(f"fill={fill} does not fit data of type {dtype}")
     lengths = read_indices(lengths, "lengths")
     return enforce(_gather(data, lengths, segments, fill), check)
 
@@ -132,12 +136,13 @@ def read_episodes(lengths: Any, weights: Any, buckets: Any, rule: Rule) -> Episo
     if weights is not None and buckets is not None:
         raise TypeError("pass weights= or buckets=, not both")
     lengths = read_indices(lengths, "lengths")
-    if lengths.ndim != 1:
-        raise ValueError(f"lengths must be a vector, got shape {lengths.shape}")
-    if weights is not None:
-        weights = read_array(weights)
-        if weights.shape != lengths.shape:
-            raise ValueError(f"weights must have shape {lengths.shape}, got {weights.shape}")
+    weights = None if weights is None else read_array(weights)
+    require_one_each(lengths, weights)
+    if isinstance(weights, np.ndarray) and weights.dtype == object:
+        weights = weights.astype(np.float64)
+    needs_host = isinstance(weights, np.ndarray) or not lengths.size
+    if needs_host and not isinstance(lengths, jax.core.Tracer):
+        lengths = np.asarray(lengths)
     if isinstance(lengths, np.ndarray) and not isinstance(weights, Array):
         # Room to grow, so that a longer list compiles again only when it has doubled.
         padding = 0, max(_FIRST_CAPACITY, 1 << (len(lengths) - 1).bit_length()) - len(lengths)
@@ -147,6 +152,13 @@ def read_episodes(lengths: Any, weights: Any, buckets: Any, rule: Rule) -> Episo
     if buckets is not None and np.ndim(buckets := read_array(buckets)) != 1:
         raise ValueError(f"buckets must be a vector, got shape {buckets.shape}")
     return Episodes(lengths, *(x if x is None else read_weights(x) for x in (weights, buckets)))
+
+
+def require_one_each(lengths: Any, weights: Any) -> None:
+    if lengths.ndim != 1:
+        raise ValueError(f"lengths must be a vector, got shape {lengths.shape}")
+    if weights is not None and weights.shape != lengths.shape:
+        raise ValueError(f"weights must have shape {lengths.shape}, got {weights.shape}")
 
 
 def _without_short(xp: Any, weights: Any, lengths: Any, rule: Rule) -> Any:
@@ -170,6 +182,7 @@ def weigh(episodes: Episodes, rule: Rule) -> tuple[_tree.Tree, Array]:
     """A tree over the episodes, and a fault code."""
     lengths, weights, buckets = lax.stop_gradient(episodes)
     spans = jnp.maximum(lengths - (rule.shortest - 1), 0)
+    # A bad length is given a negative weight, which saves a pass to look for one.
     tree = _tree.build(Weights(jnp.where(in_range(lengths, _MAX_LENGTH), spans, -1)))
     faults = [flag(tree.total < 0, Fault.LENGTH_RANGE)]
     if weights is not None:
@@ -221,4 +234,11 @@ def _gather(data: Any, lengths: Array, segments: Segments, fill: Any) -> tuple[A
         return jnp.where(mask, pick(leaf, steps), jnp.asarray(fill, leaf.dtype))
 
     held = min(len(leaf) for leaf in jax.tree.leaves(data))
-    return jax.tree.map(cut, data), flag((ends[-1] > held) | (ends[-1] < 0), Fault.SHORT_DATA)
+    reaches_past = segments.mask & (steps >= pick(ends, segments.episode)[:, None])
+    faults = (
+        ~in_range(ends, held + 1),
+        lengths < 0,
+        ~in_range(segments.episode, lengths.size),
+        reaches_past,
+    )
+    return jax.tree.map(cut, data), worst(*(flag(bad, Fault.MISMATCHED_DATA) for bad in faults))

@@ -24,7 +24,7 @@ _PROBES = 8192
 @jax.jit(static_argnames="k")
 def top_k(scores: Array, k: int, *tie_breakers: Array) -> Array:
     """The first k of `descending_order(scores, *tie_breakers)`."""
-    if shared_mesh(scores):
+    if _is_spread(scores):
         return descending_order(scores, *tie_breakers)[:k]
 
     def plainly(*scores: Array) -> Array:
@@ -38,9 +38,14 @@ def top_k(scores: Array, k: int, *tie_breakers: Array) -> Array:
 def descending_order(*scores: Array) -> Array:
     """The stable order of float32 vectors, largest first; later vectors break ties."""
     # Only a plain sort is split along sharded rows; the other forms would gather them.
-    if scores[0].size < _RADIX_FROM or shared_mesh(scores):
+    if scores[0].size < _RADIX_FROM or _is_spread(scores):
         return _comparison_sort(*scores)
     return lax.platform_dependent(*scores, cpu=_radix_sort, default=_comparison_sort)
+
+
+def _is_spread(scores: Any) -> bool:
+    mesh = shared_mesh(scores)
+    return mesh is not None and mesh.size > 1
 
 
 def _top_k_on_cpu(k: int, *scores: Array) -> Array:

@@ -108,7 +108,7 @@ def _whole_support(weights: Weights) -> tuple[Beam, Array]:
     tree = _tree.build(lax.stop_gradient(weights))
     indices = jnp.broadcast_to(lax.iota(np.int32, weights.size), weights.values.shape)
     mask = weights.log_mass(tree.peak[..., None])[0] != -np.inf
-    return describe(weights, tree, indices, mask), worst(tree.faults())
+    return _mark_bad(assess(weights, tree, indices, mask), tree.faults()), worst(tree.faults())
 
 
 @compiled("k", "allow_short", "axis")
@@ -118,21 +118,21 @@ def _without_replacement(
     def whole_rows(key: Array, weights: Weights) -> tuple[Subset, Array]:
         tree = _tree.build(lax.stop_gradient(weights))
         finish = _race.run(_bits.seed_of(key), tree, min(k + 1, weights.size))
-        return conclude(finish, tree, functools.partial(describe, weights, tree))
+        return conclude(finish, tree, functools.partial(assess, weights, tree))
 
     def split_rows(key: Array, weights: Weights) -> tuple[Subset, Array]:
         shard = Shard.of(weights, axis)
 
-        def describe_across(indices: Array, mask: Array) -> Beam:
+        def assess_across(indices: Array, mask: Array) -> Beam:
             indices = _fill_masked(indices, mask)
             log_probs = jnp.where(mask, shard.log_probs(weights, indices), -np.inf)
             return Beam(
                 indices, log_probs, mask, shard.log_mass_without(indices) - jnp.log(shard.total)
             )
 
-        return conclude(shard.race(key, k + 1), shard, describe_across)
+        return conclude(shard.race(key, k + 1), shard, assess_across)
 
-    def conclude(finish: _race.Finish, rows: Any, describe: Any) -> tuple[Subset, Array]:
+    def conclude(finish: _race.Finish, rows: Any, assess_drawn: Any) -> tuple[Subset, Array]:
         places = finish.scores.shape[-1]
         if not allow_short:
             _race.require_room(k, places)
@@ -141,25 +141,29 @@ def _without_replacement(
         mask, faults = scores[..., :k] > -np.inf, rows.faults()
         if not allow_short:
             faults = jnp.maximum(faults, flag(~mask[..., -1], Fault.TOO_FEW))
-        values, log_probs, mask, log_rest = describe(
-            jnp.pad(finish.indices, padding)[..., :k], mask
-        )
-        bad = (faults != 0)[..., None]
-        values, log_probs = jnp.where(bad, BAD_INDEX, values), jnp.where(bad, np.nan, log_probs)
-        threshold = scores[..., k] - jnp.log(rows.total)
-        return Subset(values, log_probs, mask | bad, log_rest, threshold), worst(faults)
+        drawn = _mark_bad(assess_drawn(jnp.pad(finish.indices, padding)[..., :k], mask), faults)
+        return Subset(*drawn, scores[..., k] - jnp.log(rows.total)), worst(faults)
 
     return (
         whole_rows(key, weights) if axis is None else on_each_shard(split_rows, key, weights, axis)
     )
 
 
-def describe(weights: Weights, tree: _tree.Tree, indices: Array, mask: Array) -> Beam:
+def assess(weights: Weights, tree: _tree.Tree, indices: Array, mask: Array) -> Beam:
     """The log-probabilities of distinct indices, and of all the rest."""
     indices = _fill_masked(indices, mask)
     log_probs = jnp.where(mask, weights.log_probs(tree.peak, indices), -np.inf)
     log_rest = tree.weights.log_mass_without(tree.peak, indices) - jnp.log(tree.total)
     return Beam(indices, log_probs, mask, log_rest)
+
+
+def _mark_bad(rows: Beam, faults: Array) -> Beam:
+    bad = (faults != 0)[..., None]
+    values, log_probs = (
+        jnp.where(bad, BAD_INDEX, rows.values),
+        jnp.where(bad, np.nan, rows.log_probs),
+    )
+    return Beam(values, log_probs, rows.mask | bad, rows.log_rest)
 
 
 def _fill_masked(indices: Array, mask: Array) -> Array:

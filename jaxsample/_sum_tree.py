@@ -50,6 +50,7 @@ class SumTree:
 
     Sums are recomputed from their parts, so they never drift, and are the same as those of a
     fresh tree. `update` works in place inside `jit` or `scan`; eagerly it copies the tree.
+    Priorities are constants: no gradient flows through a tree.
 
     Attributes:
         size: The number of items, up to 2**30.
@@ -113,7 +114,10 @@ class SumTree:
         return _log_prob(self, read_indices(indices, "indices"))
 
     def importance_weights(self, indices: Any, beta: Array | float) -> Array:
-        """`p ** -beta` for a batch of drawn indices, divided by the largest in the batch."""
+        """`p ** -beta` for a batch of drawn indices, divided by the largest in the batch.
+
+        An item whose priority has since become zero gets the weight zero.
+        """
         return _importance_weights(self, read_indices(indices, "indices"), beta)
 
     def _read_update(self, indices: Any, new_weights: Any, check: bool) -> tuple[Array, Scaled]:
@@ -130,8 +134,8 @@ class SumTree:
 
 
 def _read(values: Any) -> Scaled:
-    """On the host, float64 is split before it is narrowed, so that it keeps its range."""
-    if isinstance(values, np.ndarray) and values.dtype.kind in "fO" and values.dtype.itemsize > 4:
+    """On the host, 64-bit values are split before they are narrowed, to keep their range."""
+    if isinstance(values, np.ndarray) and values.dtype.kind in "iufO" and values.dtype.itemsize > 4:
         mantissa, exponent = np.frexp(values.astype(np.float64))
         return Scaled(mantissa.astype(np.float32), exponent)
     require_real(values.dtype, "weights")
@@ -199,10 +203,13 @@ def _as_update(
     indices: Array, weights: Scaled, size: int, alpha: float
 ) -> tuple[tuple[Array, Scaled], Array]:
     leaves, faults = _as_leaves(weights, alpha)
-    inside = in_range(indices, size)
-    leaves = leaves._replace(mantissa=jnp.where(inside, leaves.mantissa, np.nan))
+    if jnp.broadcast_shapes(indices.shape, faults.shape) != indices.shape:
+        raise ValueError(
+            f"got weights of shape {faults.shape} for indices of shape {indices.shape}"
+        )
+    fault = worst(faults, flag(~in_range(indices, size), Fault.INDEX_RANGE))
+    leaves = leaves._replace(mantissa=jnp.where(fault == 0, leaves.mantissa, np.nan))
     leaves = Scaled(*(jnp.broadcast_to(part, indices.shape).ravel() for part in leaves))
-    fault = worst(faults, flag(~inside, Fault.INDEX_RANGE))
     return (indices.clip(0, size - 1).ravel(), leaves), fault
 
 
@@ -310,4 +317,6 @@ def _log_prob(tree: SumTree, indices: Array) -> Array:
 @jax.jit
 def _importance_weights(tree: SumTree, indices: Array, beta: Array) -> Array:
     log_probs = _log_prob(tree, indices)
-    return jnp.exp(beta * (log_probs.min(initial=0) - log_probs))
+    drawable = log_probs != -np.inf
+    rarest = log_probs.min(initial=0, where=drawable)
+    return jnp.where(drawable, jnp.exp(beta * (rarest - log_probs)), 0)

@@ -154,6 +154,12 @@ def read_weights(weights: Any = None, logits: Any = None, *, deep: bool = False)
         values = values.astype(np.promote_types(values.dtype, np.float64), copy=False)
         with np.errstate(all="ignore"):  # bad values pass through, to be reported by name
             return _narrow_logits(values, deep) if is_log else _narrow_weights(values, deep)
+    if is_log and values.dtype.kind in "iu" and values.dtype.itemsize >= 4:
+        # Large integers keep their differences if those are taken first. Unsigned, none overflows.
+        gaps = (values.max(axis=-1, keepdims=True) - values).astype(
+            f"uint{8 * values.dtype.itemsize}"
+        )
+        values = -gaps.astype(np.float32)
     return Weights(values, None, is_log)
 
 

@@ -24,7 +24,7 @@ def from_int(value: int) -> Wide:
     return Wide(*map(np.uint32, divmod(value, 2**32)))
 
 
-def from_ints(values: list[int]) -> Wide:
+def from_ints(values: list[int] | np.ndarray) -> Wide:
     array = np.array(values, np.uint64)
     return Wide((array >> 32).astype(np.uint32), array.astype(np.uint32))
 

@@ -61,17 +61,16 @@ class MixtureSampler(Sampler):
         seed: Any = None,
     ) -> None:
         super().__init__(generator, seed)
-        parts = (
-            to_host(sources)
-            if isinstance(sources, torch.Tensor)
-            else getattr(sources, "datasets", sources)
-        )
-        sizes = [len(part) if isinstance(part, Sized) else part for part in parts]
+        parts = getattr(sources, "datasets", sources)
+        sizes = [len(x) if isinstance(x, Sized) and getattr(x, "ndim", 1) > 0 else x for x in parts]
         self._define(
             lambda: streams.Mixture(0, sizes, to_host(proportions), num_samples),
             sampler="MixtureSampler",
         )
-        self._configuration |= {"sizes": digest(sizes), "proportions": digest(to_host(proportions))}
+        self._configuration |= {
+            "sizes": digest(list(map(int, sizes))),
+            "proportions": digest(to_host(proportions)),
+        }
 
 
 class _WholeBatches(Sampler):

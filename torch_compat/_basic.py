@@ -37,10 +37,14 @@ class RandomSampler(Sampler):
         seed: Any = None,
     ) -> None:
         super().__init__(generator, seed)
-        self.data_source, self.replacement = data_source, _read_flag(replacement, "replacement")
+        self.data_source, self._replacement = data_source, _read_flag(replacement, "replacement")
         self._length = None if num_samples is None else _read_length(num_samples)
         self._size = -1
         self._stream()
+
+    @property
+    def replacement(self) -> bool:
+        return self._replacement
 
     def _stream(self) -> streams.Stream:
         if (size := _size_of(self.data_source, "data_source")) != self._size:
@@ -112,6 +116,10 @@ class WeightedRandomSampler(Sampler):
         self._configuration |= {"size": len(self._weights), "weights": digest(self._weights)}
 
     @property
+    def replacement(self) -> bool:
+        return self._configuration["replacement"]
+
+    @property
     def weights(self) -> np.ndarray:
         """Read-only: for other weights, make another sampler."""
         return _read_only(self._weights)
@@ -138,7 +146,7 @@ class DistributedSampler(Sampler, data.DistributedSampler):  # type: ignore[over
     ) -> None:
         super().__init__(None, seed)
         size, self._shuffle = _size_of(dataset, "dataset"), bool(shuffle)
-        self.dataset: Any = dataset
+        self._dataset = dataset
         self._define(
             lambda: streams.Shuffled(0, size) if shuffle else streams.Sequential(size),
             sampler="DistributedSampler",
@@ -146,6 +154,10 @@ class DistributedSampler(Sampler, data.DistributedSampler):  # type: ignore[over
             shuffle=self._shuffle,
         )
         self._take_share(num_replicas, rank, pad, bool(drop_last))
+
+    @property
+    def dataset(self) -> Sized:  # type: ignore[override]
+        return self._dataset
 
     @property
     def shuffle(self) -> bool:  # type: ignore[override]

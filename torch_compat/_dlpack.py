@@ -16,7 +16,7 @@ def to_jax(tensor: torch.Tensor, *, copy: bool = True) -> Array:
     """The tensor's values as a JAX array on the same device, without its autograd history.
 
     With x64 off, a 64-bit tensor is narrowed only if that changes no value, and is an error
-    otherwise.
+    otherwise. Like any use of JAX, this starts JAX's backends.
 
     Args:
         tensor: Any dense tensor, whatever its strides.
@@ -46,7 +46,17 @@ def call_jax(function: Callable[..., Any], *arguments: Any) -> Any:
 
     The results are tensors on the device of the last tensor argument, with indices as int64.
     """
+    if torch.compiler.is_compiling():  # which would try to trace JAX itself
+        return torch.compiler.disable(_call_jax)(function, arguments)
+    return _call_jax(function, arguments)
+
+
+def _call_jax(function: Callable[..., Any], arguments: Any) -> Any:
     tensors = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, torch.Tensor)]
+    if any(torch.func.debug_unwrap(tensor) is not tensor for tensor in tensors):
+        raise NotImplementedError(
+            "torch.func does not apply here: use batch axes and torch.autograd"
+        )
     device = tensors[-1].device if tensors else torch.device("cpu")
     place = private_device(device.index if device.type == "cuda" else None)
     is_shared = device.type == "cpu" or place.platform != "cpu"
@@ -77,13 +87,14 @@ def draw_key(generator: torch.Generator | None) -> torch.Tensor:
 
 
 def as_tensor(values: Any) -> torch.Tensor:
-    """A tensor as it is; anything else at NumPy's precision, where torch's would round."""
+    """Tensors with their gradients; anything else at NumPy's precision, where torch's rounds."""
+    values = _stacked(values)
     return values if isinstance(values, torch.Tensor) else torch.tensor(np.array(values))
 
 
-def to_indices(indices: Array | np.ndarray) -> torch.Tensor:
-    """Indices that nothing else holds, as the int64 that torch wants."""
-    return torch.from_dlpack(indices).long()
+def to_indices(indices: np.ndarray) -> torch.Tensor:
+    """A fresh tensor of the int64 that torch wants."""
+    return torch.from_dlpack(indices.astype(np.int64))
 
 
 def to_host(values: Any) -> Any:
@@ -91,14 +102,21 @@ def to_host(values: Any) -> Any:
 
     A list of tensors is stacked, and anything else is returned as it is.
     """
-    if isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
-        values = torch.stack([torch.as_tensor(value) for value in values])
+    values = _stacked(values)
     if not isinstance(values, torch.Tensor):
         return values
     plain = _plain(values).cpu()
     if plain.dtype == torch.bfloat16:  # which NumPy's DLPack does not know
         return np.from_dlpack(plain.view(torch.int16)).view(jnp.bfloat16)
     return np.from_dlpack(plain)
+
+
+def _stacked(values: Any) -> Any:
+    if isinstance(values, list | tuple) and any(
+        issubclass(kind, torch.Tensor) for kind in set(map(type, values))
+    ):
+        return torch.stack([torch.as_tensor(value) for value in values])
+    return values
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:

@@ -38,13 +38,13 @@ def multinomial(
 @torch.library.custom_op("jaxsample::multinomial", mutates_args=())
 def _draw(input: torch.Tensor, key: torch.Tensor, count: int, replacement: bool) -> torch.Tensor:
     count = read_count(count, "num_samples", 1)
+    is_single_or_replaced = replacement or count == 1
 
     def draw(key: Any, weights: Any) -> Any:
         if is_single_or_replaced:
             return js.categorical(key, weights=weights, sample_shape=count)
         return _race.checked_draw(key, read_weights(weights, deep=True), (count,), check=True)
 
-    is_single_or_replaced = replacement or count == 1
     indices = call_jax(draw, key, input)
     return indices.movedim(0, -1).contiguous() if is_single_or_replaced else indices
 

@@ -15,7 +15,7 @@ class Cursor:
 
     epoch: int = 0
     consumed: int = 0  # items over all ranks
-    is_chosen: bool = False  # by set_epoch, so it holds until a pass over it has ended
+    is_chosen: bool = False  # by set_epoch
 
 
 class Share(NamedTuple):
@@ -52,7 +52,8 @@ class Owner(Protocol):
     def _end(self, cursor: Cursor) -> None: ...
     def _limit(self) -> int | None: ...
     def _source(self, epoch: int) -> Source: ...
-    def _save(self, epoch: int, consumed: int) -> State: ...
+    def _identity(self) -> State: ...
+    def _save(self, identity: State, epoch: int, consumed: int) -> State: ...
     def _restore(self, state: State) -> Cursor: ...
 
 
@@ -63,7 +64,7 @@ class Progress:
         self._owner, self._batching = owner, batching
         self._unit = batching.size if batching else 1
         self.start: Cursor | None = None
-        self.has_ended = self.is_closed = self.is_dropped = False
+        self._is_closed = False
         self._block: MutableSequence[Any] = []
         self._rewind()
 
@@ -71,18 +72,15 @@ class Progress:
         self._handed = 0
         del self._block[:]  # in place, so that the chain that reads it moves on
         self._unread: Iterator[Any] = iter(self._block)
-        self._source: Source | None = None
 
     def begin(self, loaded: Cursor | None = None) -> None:
         self.start, self.cursor = self._owner._begin(self, loaded)
         self._rewind()
-        self.has_ended = False
-        self._limit = self._owner._limit()
+        # Taken now, as a dataset may grow while the pass runs.
+        self._limit, self._identity = self._owner._limit(), self._owner._identity()
+        self._source = self._owner._source(self.start.epoch)
         if loaded and self._total() == 0:
-            self._finish()
-
-    def running_from(self) -> Cursor | None:
-        return None if self.has_ended or self.is_dropped else self.start
+            self._end()
 
     def place(self) -> tuple[int, int]:
         """The epoch, and the items that all ranks together have taken from it."""
@@ -95,10 +93,11 @@ class Progress:
         return self.start.epoch, consumed if self._limit is None else min(consumed, self._limit)
 
     def state_dict(self) -> State:
-        return self._owner._save(*self.place())
+        identity = self._owner._identity() if self.start is None else self._identity
+        return self._owner._save(identity, *self.place())
 
     def load_state_dict(self, state: State) -> None:
-        if self.is_closed:
+        if self._is_closed:
             raise RuntimeError("this iterator is exhausted: load the state into a new one")
         self.begin(self._owner._restore(state))
 
@@ -111,10 +110,9 @@ class Progress:
         assert self.start is not None
         total = self._total()
         if self._handed == total:
-            self._finish()
-            self.is_closed = True
+            self._end()
+            self._is_closed = True
             raise StopIteration
-        self._source = self._source or self._owner._source(self.start.epoch)
         units = self._source.units(self._batching)
         count = units * self._unit
         if total is not None:
@@ -124,25 +122,25 @@ class Progress:
         self._block = self._source.read(self._consumed(self._handed), count, self._batching)
         self._unread = iter(self._block)
         self._handed += units
-        if self._handed == total and total > 1:
-            self._finish()
+        # Unless the first rank has one unit in all, and a look at it would be a whole pass.
+        if self._handed == total and (self._total(self._owner._share._replace(rank=0)) or 0) > 1:
+            self._end()
         return self._unread
 
     def _consumed(self, units: int) -> int:
         assert self.start is not None
         return self.start.consumed + units * self._unit * self._owner._share.replicas
 
-    def _items(self) -> int:
+    def _items(self, share: Share | None = None) -> int:
         assert self._limit is not None
-        return self._owner._share.count(self._limit - self._consumed(0))
+        return (share or self._owner._share).count(self._limit - self._consumed(0))
 
-    def _total(self) -> int | None:
+    def _total(self, share: Share | None = None) -> int | None:
         if self._limit is None:
             return None
-        return self._batching.count(self._items()) if self._batching else self._items()
+        return self._batching.count(self._items(share)) if self._batching else self._items(share)
 
-    def _finish(self) -> None:
-        self.has_ended = True
+    def _end(self) -> None:
         self._owner._end(self.cursor)
 
 
@@ -170,5 +168,5 @@ class Pass(itertools.chain):  # a chain, so that no Python frame runs for an ind
         """
         self._progress.load_state_dict(state)
 
-    def __del__(self) -> None:
-        self._progress.is_dropped = True
+    def __reduce__(self) -> Any:
+        raise TypeError("an iterator does not pickle: save its state_dict(), or pickle the sampler")

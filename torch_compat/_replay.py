@@ -16,6 +16,7 @@ from jaxsample._checks import enforce
 from jaxsample._inputs import read_array, read_count
 from jaxsample._wide import Wide
 from jaxsample.streams._base import MAX_LENGTH
+from torch_compat import _trainers
 from torch_compat._dlpack import to_host, to_torch
 from torch_compat._passes import Cursor
 from torch_compat._reader import Chunking, Reader
@@ -65,11 +66,8 @@ class SegmentSampler(Sampler):
         seed: Any = None,
     ) -> None:
         super().__init__(generator, seed)
-        self._rule, self._own_episodes, self._is_endless = (
-            _segments.Rule.read(window, mode),
-            bool(own_episodes),
-            True,
-        )
+        self._rule = _segments.Rule.read(window, mode)
+        self._own_episodes, self._is_endless = bool(own_episodes), True
         self._lengths, self._weights, self._buckets = map(_snapshot, (lengths, weights, buckets))
         self._define(
             lambda: streams.Uniform(0, 1, MAX_LENGTH),
@@ -77,24 +75,27 @@ class SegmentSampler(Sampler):
             window=self._rule.window,
             mode=mode,
             own_episodes=self._own_episodes,
-            **{
-                name: digest(value)
-                if isinstance(value, np.ndarray)
-                else "none"
-                if value is None
-                else "live"
-                for name, value in (("weights", self._weights), ("buckets", self._buckets))
-            },
+            lengths=_name_of(self._lengths),
+            weights=_name_of(self._weights),
+            buckets=_name_of(self._buckets),
         )
-        if not (callable(lengths) or callable(weights)):
+        self._check_fixed_episodes()
+
+    def _take_share(self, replicas: int | None, rank: int | None, pad: bool, drop: bool) -> None:
+        super()._take_share(replicas, rank, pad, drop)
+        self._check_fixed_episodes()
+
+    def _check_fixed_episodes(self) -> None:
+        if not (callable(self._lengths) or callable(self._weights)):
             self._weigh()
 
     def _weigh(self) -> "_Windows":
-        own = slice(self.rank, None, self.num_replicas) if self._own_episodes else slice(None)
         lengths, weights = (
-            x if x is None else np.asarray(read_array(to_host(x()) if callable(x) else x))[own]
-            for x in (self._lengths, self._weights)
+            _snapshot(x()) if callable(x) else x for x in (self._lengths, self._weights)
         )
+        own = slice(self.rank, None, self.num_replicas) if self._own_episodes else slice(None)
+        _segments.require_one_each(lengths, weights)
+        lengths, weights = lengths[own], weights if weights is None else weights[own]
         episodes = _segments.read_episodes(lengths, weights, self._buckets, self._rule)
         place = f", among those of rank {self.rank} of {self.num_replicas}" if own.step else ""
         with on_cpu():
@@ -109,6 +110,12 @@ class SegmentSampler(Sampler):
 
     def _as_python(self, items: np.ndarray) -> list[Any]:
         return list(map(Segment._make, items.tolist()))
+
+
+def _name_of(value: Any) -> str:
+    if value is None:
+        return "none"
+    return "live" if callable(value) else digest(value)
 
 
 def _snapshot(value: Any) -> Any:
@@ -156,7 +163,6 @@ class PrioritizedSampler(Sampler):
     """
 
     _chunking = Chunking(256, 4, is_live=True)
-    _single_block = 1
 
     def __init__(
         self,
@@ -200,6 +206,7 @@ class PrioritizedSampler(Sampler):
         return self._store.read(reader, first, count, self.num_replicas)
 
     def _changing(self) -> State:
+        _trainers.refuse_stale_snapshots()
         return {"priorities": base64.b64encode(self._store.values.astype("<f8").data).decode()}
 
     def _restore(self, state: State) -> Cursor:

@@ -90,8 +90,9 @@ class Sampler(_Shardable, data.Sampler):
     def endless(self) -> Self:
         """A new sampler that runs from one epoch into the next, and has no `len`.
 
-        A new iterator goes on where the last one stopped. `set_epoch` with another epoch starts
-        an unrelated endless order.
+        A new iterator goes on after the last item that was handed out, which includes those that
+        a loader's workers fetched ahead. `set_epoch` with another epoch starts an unrelated
+        endless order, and with the same epoch changes nothing.
         """
         sampler = copy.copy(self)
         sampler._is_endless = True
@@ -133,7 +134,7 @@ class Sampler(_Shardable, data.Sampler):
         """Choose the next pass's epoch. A position in it that `seek` chose is kept."""
         epoch = read_count(epoch, "epoch", 0, MAX_EPOCH)
         if epoch != self._cursor.epoch:
-            self._cursor, self._latest = Cursor(epoch), None
+            self._cursor = Cursor(epoch)
         self._cursor.is_chosen = True
 
     def seek(self, epoch: int, consumed: int) -> None:
@@ -144,7 +145,6 @@ class Sampler(_Shardable, data.Sampler):
             consumed = min(read_count(consumed, "consumed", 0, most), limit)
         epoch = read_count(epoch, "epoch", 0, MAX_EPOCH)
         self._cursor = Cursor(epoch, read_count(consumed, "consumed", 0, MAX_LENGTH))
-        self._latest = None
 
     @property
     def epoch(self) -> int:
@@ -173,12 +173,13 @@ class Sampler(_Shardable, data.Sampler):
         return Pass.over(self, None)
 
     def __len__(self) -> int:
-        """What the running pass yields in all or, if none runs, what the next one will."""
-        limit, latest = self._limit(), self._latest
-        if limit is None:
+        """What the next pass yields, which after `seek` is the rest of the epoch."""
+        if (limit := self._limit()) is None:
             raise TypeError("an endless sampler has no len()")
-        start = (latest and latest.running_from()) or self._cursor
-        return self._share.count(max(limit - start.consumed, 0))
+        # Lightning asks once, and would cut every later epoch to the same length.
+        if self._cursor.consumed and _trainers.epoch_lightning_will_set() is None:
+            limit = max(limit - self._cursor.consumed, 0)
+        return self._share.count(limit)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_cursor": dataclasses.replace(self._upcoming()), "_latest": None}
@@ -187,10 +188,8 @@ class Sampler(_Shardable, data.Sampler):
 
     def _define(self, build: Callable[[], Stream], **configuration: Any) -> None:
         """Set the order, and the plain values that a saved state must agree with."""
-        with on_cpu():
-            self._order = jax.device_get(
-                build()
-            )  # on the host, so that unpickling starts no backend
+        with on_cpu():  # kept on the host, so that unpickling starts no backend
+            self._order = jax.device_get(build())
         self._configuration = configuration
 
     def _stream(self) -> Stream:
@@ -237,33 +236,40 @@ class Sampler(_Shardable, data.Sampler):
 
     def _begin(self, progress: Progress, loaded: Cursor | None) -> tuple[Cursor, Cursor]:
         """Where a pass starts, and the cursor that its end moves on."""
-        is_grouped = _trainers.in_process_group()
-        if is_grouped:
+        loaded = self._meet_trainer(loaded)
+        start, cursor = loaded or self._upcoming(), self._cursor
+        if self._is_endless:
+            self._latest = progress
+        elif loaded and cursor.is_chosen and cursor.epoch > loaded.epoch:
+            return start, loaded  # the caller has moved on from the saved epoch already
+        if loaded:
+            cursor = self._cursor = Cursor(loaded.epoch)
+        # Only a sampler that nobody steers or has to keep in step moves on at a pass's start.
+        if not (self._has_peers() or cursor.is_chosen or cursor.consumed or self._is_endless):
+            self._end(cursor)
+        return start, cursor
+
+    def _meet_trainer(self, loaded: Cursor | None) -> Cursor | None:
+        """Refuse what would lose data, and take the epoch that a trainer has not passed on."""
+        if _trainers.in_process_group():
             self._require_seed()
         if self._share.replicas > 1:
             _trainers.refuse_second_sharding()
         epoch = _trainers.epoch_lightning_will_set()
         if epoch is None and not (self._cursor.is_chosen or self._cursor.consumed):
             epoch = _trainers.epoch_accelerate_meant_to_set()
-        if epoch is not None:
-            self.set_epoch(epoch)
-            if loaded and loaded.epoch < epoch:  # saved at the end of the epoch before
-                loaded = None
-        start, cursor = loaded or self._upcoming(), self._cursor
-        # Trainers that load a state skip ahead themselves, and want the whole epoch's len.
-        self._latest = progress if self._is_endless or not loaded else None
-        if loaded and cursor.is_chosen and cursor.epoch > loaded.epoch and not self._is_endless:
-            return start, loaded
-        if loaded:
-            cursor = self._cursor = Cursor(loaded.epoch)
-        # One rank's look at a first batch must not move it ahead of the others.
-        stays = self._is_sharded or is_grouped or (cursor.is_chosen and not cursor.consumed)
-        if not (stays or self._is_endless):
-            self._end(cursor)
-        return start, cursor
+        if epoch is None:
+            return loaded
+        self.set_epoch(epoch)
+        return loaded if loaded and loaded.epoch >= epoch else None
+
+    def _has_peers(self) -> bool:
+        return self._is_sharded or _trainers.in_process_group()
 
     def _end(self, cursor: Cursor) -> None:
-        if cursor is self._cursor:
+        # A look at one batch on one rank can prefetch the whole of a short epoch.
+        may_be_a_look = cursor.is_chosen and self._has_peers() and _trainers.on_first_batch()
+        if cursor is self._cursor and not may_be_a_look:
             self._cursor = Cursor((cursor.epoch + 1) % (MAX_EPOCH + 1))
 
     def _source(self, epoch: int) -> Source:
@@ -280,14 +286,14 @@ class Sampler(_Shardable, data.Sampler):
         length = self._stream().length
         return {**self._configuration, "length": length, "endless": self._is_endless}
 
-    def _save(self, epoch: int, consumed: int) -> State:
+    def _save(self, identity: State, epoch: int, consumed: int) -> State:
         place = {"seed": self._seed, "epoch": epoch, "consumed": consumed}
-        return _state.seal(self._identity() | place | self._changing())
+        return _state.seal(identity | place | self._changing())
 
     def _restore(self, state: State) -> Cursor:
         # A seed that nobody chose is part of the state, and not of the configuration.
         chosen = {"seed": self._seed} if self._has_own_seed else {}
-        _state.verify(state, self._save(0, 0), self._identity() | chosen)
+        _state.verify(state, self._save(self._identity(), 0, 0), self._identity() | chosen)
         self._seed = state["seed"]
         return Cursor(state["epoch"], state["consumed"])
 
@@ -308,6 +314,8 @@ class _Source:
         items = sampler._read(self.reader, first, count)
         if batching is None:
             return sampler._as_python(items)
+        if batching.tensors and _trainers.accelerate_is_dealing():
+            batching = batching.as_lists()
         step = consumed // (batching.size * sampler.num_replicas)
         return batching.make(items, sampler._as_python, self.reader, first, step)
 
@@ -331,7 +339,8 @@ class BatchSampler(_Shardable, data.BatchSampler):
         if not isinstance(sampler, Sampler):
             raise TypeError(
                 f"expected a torch_compat sampler, got {type(sampler).__name__}. If Lightning is "
-                "replacing it, shard it yourself and pass Trainer(use_distributed_sampler=False)."
+                "replacing it, shard it yourself and pass Trainer(use_distributed_sampler=False); "
+                "for predict, give the loader sampler= and batch_size= instead."
             )
         super().__init__(sampler, read_count(batch_size, "batch_size", 1), bool(drop_last))
         _settings.read_settings(settings or {})
@@ -354,7 +363,15 @@ class BatchSampler(_Shardable, data.BatchSampler):
 
     def seek(self, epoch: int, consumed: int) -> None:
         """As `Sampler.seek`: `consumed` counts items, not batches."""
-        self.sampler.seek(epoch, consumed)
+        limit, step = self.sampler._limit(), self.batch_size * self.num_replicas
+        is_after_short_batch = limit is not None and limit < consumed < limit + step
+        self.sampler.seek(epoch, cast(int, limit) if is_after_short_batch else consumed)
+
+    def endless(self) -> "BatchSampler":
+        """The same as making the sampler endless first, and then batching it."""
+        batches = copy.copy(self)
+        batches.sampler = self.sampler.endless()
+        return batches
 
     @property
     def num_replicas(self) -> int:

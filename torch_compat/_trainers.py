@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 _ACCELERATE = ("accelerate.",)
+_STATEFUL_WORKERS = "_StatefulMultiProcessingDataLoaderIter."
 _LIGHTNING = ("lightning.", "pytorch_lightning.")
 
 
@@ -29,6 +30,24 @@ def refuse_second_sharding() -> None:
         raise RuntimeError(
             "Accelerate deals batches out to the ranks itself, so a sharded sampler would lose "
             "most of its data: give it the global sampler, without .shard()"
+        )
+
+
+def accelerate_is_dealing() -> bool:
+    return _caller(_ACCELERATE, "BatchSamplerShard.") is not None
+
+
+def on_first_batch() -> bool:
+    """Whether a loader that has not yet given out a batch is reading the sampler."""
+    iterators = "_BaseDataLoaderIter.", "_MultiProcessingDataLoaderIter.", _STATEFUL_WORKERS
+    return getattr(_caller(("torch.", "torchdata."), *iterators), "_num_yielded", None) == 0
+
+
+def refuse_stale_snapshots() -> None:
+    if _caller(("torchdata.",), _STATEFUL_WORKERS) is not None:
+        raise RuntimeError(
+            "with workers, StatefulDataLoader saves the sampler some batches early, and would lose "
+            "the latest priorities: use num_workers=0, or a DataLoader with seek and .priorities"
         )
 
 

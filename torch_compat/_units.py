@@ -39,6 +39,12 @@ class Batching:
     def count(self, items: int) -> int:
         return items // self.size if self.drop_last else -(-items // self.size)
 
+    def as_lists(self) -> "Batching":
+        """For Accelerate, which pads batches as lists. A list indexes a tensor just as well."""
+        if self.settings or self.item_seeds:
+            raise TypeError("Accelerate cannot deal out tensor batches with settings or seeds")
+        return dataclasses.replace(self, tensors=False)
+
     def make(
         self, items: np.ndarray, convert: Convert, reader: Reader, first: int, step: int
     ) -> list[Any]:
@@ -57,7 +63,7 @@ class Batching:
 
     def _cut(self, items: np.ndarray, convert: Convert) -> list[Any]:
         if self.tensors:
-            return list(to_indices(items.astype(np.int64)).split(self.size))
+            return list(to_indices(items).split(self.size))
         as_list: Any = np.ndarray.tolist if items.ndim == 1 else convert
         return [
             as_list(items[start : start + self.size]) for start in range(0, len(items), self.size)

@@ -9,7 +9,7 @@ from jaxsample._checks import enforce
 from jaxsample.estimators import _rules, _tools
 from jaxsample.estimators._rules import Sample
 from jaxsample.estimators._surrogates import Estimators
-from torch_compat._dlpack import call_jax
+from torch_compat._dlpack import as_tensor, call_jax
 
 __all__ = [
     "average",
@@ -32,7 +32,9 @@ def weights(
 
 def average(weights: torch.Tensor, values: Any) -> Any:
     """The Monte Carlo estimate of each `[*batch, k, ...]` tensor in the pytree `values`."""
-    return _pytree.tree_map(lambda leaf: _tools.weighted_sum(torch, weights, leaf), values)
+    return _pytree.tree_map(
+        lambda leaf: _tools.weighted_sum(torch, weights, as_tensor(leaf)), values
+    )
 
 
 def _terms(name: str, sample: Sample, costs: torch.Tensor, baseline: bool, check: bool) -> Any:
@@ -42,11 +44,25 @@ def _terms(name: str, sample: Sample, costs: torch.Tensor, baseline: bool, check
     return call_jax(compute, sample._replace(values=None), costs)
 
 
+def _wide_terms(name: str, sample: Sample, costs: torch.Tensor, baseline: bool, check: bool) -> Any:
+    """Coefficients are linear in the costs, so only their differences need to fit float32."""
+    if costs.shape != sample.log_probs.shape:
+        return _terms(name, sample, costs, baseline, check)  # which says so
+    costs, mask = costs.detach(), _rules.mask_of(sample)
+    origin = costs.gather(-1, sample.log_probs.argmax(-1, keepdim=True))
+    gaps = torch.where(mask, costs - origin, 0)
+    scale = gaps.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(costs.dtype).tiny)
+    weights, of_gaps = _terms(name, sample, gaps / scale, baseline, check)
+    _, of_ones = _terms(name, sample, torch.ones_like(costs), baseline, False)
+    return weights, scale * of_gaps + origin * of_ones
+
+
 def _evaluate(name: str, sample: Sample, costs: Any, baseline: bool, check: bool) -> torch.Tensor:
     _rules.require_kind(name, sample)
-    costs = torch.as_tensor(costs, device=sample.log_probs.device)
+    costs = as_tensor(costs).to(sample.log_probs.device)
     costs = costs.to(torch.promote_types(costs.dtype, sample.log_probs.dtype))
-    terms = _terms(name, sample, costs, baseline, check)
+    compute = _wide_terms if costs.dtype == torch.float64 else _terms
+    terms = compute(name, sample, costs, baseline, check)
     return _rules.surrogate(torch, torch.detach, sample, costs, terms)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsample._checks import BAD_INDEX, Fault, enforce, flag
-from jaxsample._inputs import read_count, read_data
+from jaxsample._inputs import read_count, read_data, read_data_tree, take
 from jaxsample._mesh import compiled
 
 
@@ -21,10 +21,11 @@ def weighted_sum(xp: Any, weights: Any, values: Any) -> Any:
     return (spread * xp.where(spread != 0, values, 0)).sum(weights.ndim - 1)
 
 
-@jax.jit
 def average(weights: Array, values: Any) -> Any:
     """The Monte Carlo estimate of each `[*batch, k, ...]` array in the pytree `values`."""
-    return jax.tree.map(lambda leaf: weighted_sum(jnp, weights, leaf), values)
+    return jax.tree.map(
+        lambda leaf: weighted_sum(jnp, weights, leaf), read_data_tree(values, "values")
+    )
 
 
 class Merged(NamedTuple):
@@ -42,7 +43,7 @@ class Merged(NamedTuple):
 
     def spread(self, results: Any) -> Any:
         """Give each of the k samples its value's row of `results`. Gradients add up."""
-        return jax.tree.map(lambda leaf: jnp.take(leaf, self.inverse, axis=0), results)
+        return jax.tree.map(lambda leaf: take(leaf, self.inverse, 0), results)
 
     def map(self, cost: Callable[[Array], Any]) -> Any:
         """Run `cost` once for each distinct value, in turn, and spread the results.

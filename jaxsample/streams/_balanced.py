@@ -1,6 +1,7 @@
 """Classes of one dataset, in balance."""
 
 import math
+from collections.abc import Mapping, Set
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxsample import _bits, _shuffle, _wide
-from jaxsample._bits import Purpose
+from jaxsample._bits import Seed
 from jaxsample._inputs import MAX_ITEMS, pick, read_count
 from jaxsample._wide import Wide
 from jaxsample.streams._base import Stream
@@ -56,7 +57,7 @@ class BalancedBatches(Stream):
 
     A position is a whole batch, so `batch(step, 1)` has indices `[1, classes * per_class]`, class
     by class, and ranks get whole batches. All classes come up equally often. Within a class no
-    item repeats before all were seen; a batch in which a class starts again may hold one twice.
+    item repeats before all were seen, and one comes twice in a batch only if its class is small.
 
     Args:
         key: A PRNG key, or any Python integer.
@@ -94,24 +95,27 @@ class BalancedBatches(Stream):
         classes, per_class = self._shape
         total = len(self._counts)
         slots = _wide.spread(_wide.add(prepared, position), classes)
-        lap, place = _wide.divide(slots, _wide.widen(total))
-        # One order of the classes is kept until it ends with a batch, so none comes twice in one.
-        order, _ = _wide.divide(lap, _wide.widen(classes // math.gcd(classes, total)))
-        order_seed = _bits.derive(self._seed, Purpose.BLEND, *order)
-        chosen = _shuffle.shuffle(order_seed, _wide.widen(total), place).low.astype(np.int32)[
-            ..., None
-        ]
-        count = _wide.widen(pick(jnp.asarray(self._counts), chosen))
-        offset = _shuffle.shuffle_again_and_again(
-            self._seed, count, _wide.spread(lap, per_class), chosen
-        )
-        places = pick(jnp.asarray(self._starts), chosen) + offset.low.astype(np.int32)
-        return pick(jnp.asarray(self._members), places).reshape(*position.low.shape, -1)
+        lap, chosen = _in_groups(self._seed, _bits.as_word(total), slots, classes, total)
+        chosen = chosen[..., None]
+        count, start = (pick(jnp.asarray(part), chosen) for part in (self._counts, self._starts))
+        _, offset = _in_groups(self._seed, count, _wide.spread(lap, per_class), per_class, chosen)
+        return pick(jnp.asarray(self._members), start + offset).reshape(*position.low.shape, -1)
+
+
+def _in_groups(seed: Seed, size: Array, count: Wide, group: int, tag: Any) -> tuple[Wide, Array]:
+    """The lap and the item at `count`, in shuffles that are read `group` items at a time.
+
+    One order is kept until it ends with a group, so that no item comes twice in one.
+    """
+    lap, place = _wide.divide(count, _wide.widen(size))
+    order, _ = _wide.divide(lap, _wide.widen(group // jnp.gcd(size.astype(np.int32), group)))
+    item = _shuffle.shuffle(_shuffle.lap_seed(seed, order, tag), _wide.widen(size), place)
+    return lap, item.low.astype(np.int32)
 
 
 def number_classes(labels: Any) -> np.ndarray:
     """Each item's class, numbered by first appearance, which is the same in every process."""
-    if getattr(labels, "ndim", 1) != 1 or not len(labels):
+    if getattr(labels, "ndim", 1) != 1 or isinstance(labels, Mapping | Set) or not len(labels):
         raise ValueError("labels must be a non-empty vector, with one label for each item")
     values = labels.tolist() if hasattr(labels, "tolist") else labels
     numbers: dict[Any, int] = {}

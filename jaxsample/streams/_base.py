@@ -126,7 +126,7 @@ class Stream(abc.ABC):
 
     def epoch(self, epoch: Array | int) -> "Stream":
         """One epoch with `prepare` already done, as a stream that repeats it."""
-        if not isinstance(epoch, Array):
+        if not isinstance(epoch, jax.core.Tracer):
             epoch = _bits.as_word(np.uint32(read_count(epoch, "epoch", 0, MAX_EPOCH)))
         return _one_epoch(self, epoch)
 
@@ -169,6 +169,9 @@ class _OneEpoch(Stream):
         self._seed, self._prepared = stream._open(epoch)
         self._length, self._stream = stream._length, stream
 
+    def epoch(self, epoch: Array | int) -> Stream:
+        return self._stream.epoch(epoch)
+
     def _epoch_seed(self, epoch: Array) -> Seed:
         return self._seed
 
@@ -181,6 +184,7 @@ class _OneEpoch(Stream):
 
 @compiled()
 def _one_epoch(stream: Stream, epoch: Array) -> Stream:
+    _require_integer(epoch, "epoch")
     return _OneEpoch(stream, epoch)
 
 
@@ -218,13 +222,13 @@ class _Layout(NamedTuple):
 def _batch(
     stream: Stream, step: Array, rank: Array | None, layout: _Layout, settings: Settings
 ) -> Batch:
-    if step.shape or step.dtype.kind not in "iu":
-        raise TypeError(f"step must be one integer, got {step.dtype}{list(step.shape)}")
+    _require_integer(step, "step")
+    if rank is not None:
+        _require_integer(rank, "rank")
     ranks = lax.iota(np.int32, layout.replicas)[:, None] if rank is None else rank
-    offsets = _wide.widen(
-        _bits.counters((layout.batch_size,)) * layout.replicas + _bits.as_word(ranks)
-    )
-    is_real = (step >= 0) & (step == _bits.as_word(step)) & in_range(ranks, layout.replicas)
+    rounds = _bits.counters((*ranks.shape[1:], layout.batch_size))
+    offsets = _wide.widen(rounds * layout.replicas + _bits.as_word(ranks))
+    is_real = is_addressable(step, ranks, layout.replicas)
     length = stream._length
     epoch, step_in_epoch = _split_step(step, length, layout)
     laps, position = _wide.divide(
@@ -238,6 +242,15 @@ def _batch(
         indices, seeds = _read(stream, stream._open(epoch), position)
     drawn = _settings.draw_settings(stream._epoch_seed(epoch), settings, step_in_epoch)
     return Batch(indices, mask & is_real, _settings.as_keys(seeds), drawn)
+
+
+def is_addressable(step: Array, ranks: Array, replicas: int) -> Array:
+    return (step >= 0) & (step == _bits.as_word(step)) & in_range(ranks, replicas)
+
+
+def _require_integer(value: Array, name: str) -> None:
+    if value.shape or value.dtype.kind not in "iu":
+        raise TypeError(f"{name} must be one integer, got {value.dtype}{list(value.shape)}")
 
 
 def _split_step(step: Array, length: Wide, layout: _Layout) -> tuple[Array, Wide]:

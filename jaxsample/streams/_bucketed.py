@@ -11,7 +11,7 @@ from jaxsample._inputs import MAX_ITEMS, pick, read_count, read_indices
 from jaxsample._mesh import compiled
 from jaxsample._wide import Wide
 from jaxsample.streams._balanced import group_by_class
-from jaxsample.streams._base import Stream
+from jaxsample.streams._base import Stream, is_addressable
 
 _CANDIDATES = 1024  # bounds the search for boundaries, which is quadratic
 
@@ -137,7 +137,7 @@ def _take(
     steps = (length - 1) // replicas + 1
     epoch, step_in_epoch = jnp.divmod(_bits.as_word(step), _bits.as_word(steps))
     piece = step_in_epoch.astype(np.int32) * replicas + ranks - (length - 1)
-    is_shared, is_real = piece >= 0, (step >= 0) & (ranks >= 0) & (ranks < replicas)
+    is_shared, is_real = piece >= 0, is_addressable(step, ranks, replicas)
     pieces = jnp.where(is_shared, steps * replicas - (length - 1), 1)
     numbers = jnp.where(is_shared, stream._largest, numbers)
     batch = stream._fill(stream._open(epoch)[1], numbers, jnp.maximum(piece, 0), pieces)

@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxsample import _bits
 from jaxsample._bits import Purpose, Seed
-from jaxsample._inputs import MAX_ITEMS, read_count, read_data
+from jaxsample._inputs import MAX_ITEMS, read_count, read_data, take
 from jaxsample._wide import Wide
 
 
@@ -105,7 +105,7 @@ def draw_settings(seed: Seed, settings: Settings, step: Wide) -> dict[str, Array
 
 def look_up_options(settings: Mapping[str, Setting], drawn: dict[str, Array]) -> dict[str, Array]:
     return {
-        name: jnp.asarray(read_data(kind.options, name))[drawn[name]]
+        name: take(read_data(kind.options, name), drawn[name], 0)
         if isinstance(kind, OneOf)
         else drawn[name]
         for name, kind in settings.items()

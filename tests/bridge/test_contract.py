@@ -98,6 +98,13 @@ def test_an_abandoned_pass_moves_on_only_if_no_rank_can_fall_out_of_step(make):
     assert list(chosen) == order(make, 4)
 
 
+def test_a_look_does_not_throw_away_a_seek(make):
+    sampler = make()
+    sampler.seek(2, 4)
+    next(iter(sampler))
+    assert list(sampler) == order(make, 2)[4:]
+
+
 def test_the_epoch_is_bound_at_the_first_item(make):
     sampler = make()
     iterator = iter(sampler)
@@ -192,6 +199,11 @@ def test_dataloader(make, workers):
 
 @pytest.mark.parametrize(("workers", "batched"), [(0, False), (0, True), (2, False), (2, True)])
 def test_stateful_dataloader_resumes_in_a_later_epoch(make, workers, batched):
+    if workers and isinstance(make(), tc.PrioritizedSampler):
+        with pytest.raises(RuntimeError, match="latest priorities"):
+            iter(StatefulDataLoader(Echo(), sampler=make(), num_workers=workers))
+        return
+
     def loader():
         given_as = (
             {"batch_sampler": make().batched(4)}

@@ -133,7 +133,27 @@ def test_an_opaque_state_needs_reorder():
         tc.stochastic_beam_search(4, step, Cache(), 5)
 
 
+@pytest.mark.parametrize(("scale", "shift"), [(1, 1e9), (1e-50, 0), (1e40, 0)])
+def test_float64_costs_keep_their_differences(scale, shift):
+    logits = torch.zeros(3, dtype=torch.float64, requires_grad=True)
+    subset = tc.without_replacement(3, logits=logits)
+    tc.estimators.unordered_set(subset, subset.values.double() * scale + shift).backward()
+    np.testing.assert_allclose(logits.grad / scale, [-1 / 3, 0, 1 / 3], atol=1e-6)
+
+
+def test_a_list_of_costs_keeps_its_gradient_under_compile():
+    @torch.compile(backend="eager")
+    def surrogate(scale):
+        support = tc.whole_support(logits=torch.zeros(3))
+        return tc.estimators.exact(support, [scale * value for value in support.values])
+
+    surrogate(scale := torch.tensor(2.0, requires_grad=True)).backward()
+    assert scale.grad.item() == pytest.approx(1)
+
+
 def test_errors():
+    with pytest.raises(NotImplementedError, match="batch axes"):
+        torch.func.grad(lambda x: tc.without_replacement(1, logits=x).log_probs.sum())(SLOPES)
     with pytest.raises(TypeError, match="biased"):
         tc.estimators.unordered_set(tc.with_replacement(2, logits=SLOPES), [1, 2])
     with pytest.raises(ValueError, match="NaN at step 1"):

@@ -58,7 +58,7 @@ def test_ranks_can_keep_to_their_own_episodes():
     assert_follows([segment.episode for segment in own], [5, 0, 2, 0])
     for world, rank in (3, 1), (6, 5):
         with pytest.raises(ValueError, match=f"no episode.*rank {rank} of {world}"):
-            next(iter(segments(own_episodes=True).shard(world, rank)))
+            segments(own_episodes=True).shard(world, rank)
 
 
 @pytest.mark.parametrize("batched", [False, True])

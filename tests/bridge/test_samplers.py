@@ -3,6 +3,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from accelerate.data_loader import prepare_data_loader
 from torch.utils import data
 
 import jaxsample as js
@@ -164,6 +165,50 @@ def test_a_dataset_that_grows_between_passes():
     assert sorted(sampler) == items
 
 
+def test_a_state_keeps_the_size_with_which_its_pass_began():
+    items = [0, 1, 2]
+    iterator = iter(tc.RandomSampler(items, seed=0))
+    next(iterator)
+    items.append(3)
+    with pytest.raises(ValueError, match="size 3"):
+        iter(tc.RandomSampler(items, seed=0)).load_state_dict(iterator.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:os.fork")
+@pytest.mark.parametrize(("batch_size", "workers"), [(4, 2), (16, 0)])
+def test_a_look_that_prefetches_a_whole_epoch_keeps_ranks_apart(batch_size, workers):
+    shards = [tc.DistributedSampler(range(32), 2, rank) for rank in range(2)]
+    loaders = [
+        data.DataLoader(range(32), batch_size, sampler=s, num_workers=workers) for s in shards
+    ]
+    for shard in shards:
+        shard.set_epoch(3)
+    next(iter(loaders[0]))
+    assert sorted(torch.cat([*loaders[0], *loaders[1]]).tolist()) == list(range(32))
+
+
+def test_ranks_with_unequal_counts_stay_on_one_epoch():
+    ranks = [tc.DistributedSampler(range(9), 2, rank, pad=False).batched(4) for rank in range(2)]
+    for _ in range(3):
+        assert sorted(flatten(flatten(take(own, len(own)) for own in ranks))) == list(range(9))
+
+
+def test_seeking_past_a_short_last_batch():
+    batches = tc.RandomSampler(range(10), seed=0).batched(4)
+    batches.seek(0, 12)
+    assert (len(batches), list(batches), batches.sampler.epoch) == (0, [], 1)
+    assert len(take(batches.endless(), 9)) == 9
+
+
+def test_accelerate_can_pad_tensor_batches():
+    def dealt(rank):
+        batches = tc.RandomSampler(range(12), seed=0).batched(4, tensors=True)
+        loader = data.DataLoader(torch.arange(12), None, sampler=batches)
+        return list(prepare_data_loader(loader, num_processes=2, process_index=rank))
+
+    assert set(torch.cat(dealt(0) + dealt(1)).tolist()) == set(range(12))
+
+
 def test_seeds_come_from_torch_by_default():
     orders = []
     for seed in 1, 1, 2:
@@ -221,6 +266,7 @@ def test_a_state_from_another_configuration(saved, loaded, text):
         (lambda: tc.RandomSampler([1]).batched(1, settings={"a": 3}), TypeError, "settings"),
         (lambda: tc.RandomSampler([1]).seek(0, 2), ValueError, "consumed"),
         (lambda: tc.RandomSampler([1]).set_epoch(-1), ValueError, "epoch"),
+        (lambda: tc.BalancedSampler({0: "a"}), ValueError, "labels"),
         (lambda: tc.SubsetRandomSampler([0.5]), TypeError, "indices"),
         (lambda: tc.WeightedRandomSampler([1, np.nan], 1), ValueError, "NaN at index 1"),
         (lambda: tc.WeightedRandomSampler([[1]], 1), ValueError, "shape"),

@@ -40,6 +40,7 @@ def by_batch(order):
         ("lightning", 0),
         ("lightning, batched", 0),
         ("lightning, tensors", 0),
+        ("lightning, after seek", 2),
         ("lightning, mid-epoch", 8),
         ("lightning, mid-epoch, workers", 8),
         ("lightning, epoch's end", 6),

@@ -71,6 +71,12 @@ def stateful(workers=0):
     return StatefulDataLoader(DATA, BATCH, sampler=sampler().shard(), num_workers=workers)
 
 
+def sought():
+    loader = plain()
+    loader.sampler.seek(0, 4 * BATCH)
+    return loader
+
+
 def batched():
     return DataLoader(DATA, batch_sampler=sampler().shard().batched(BATCH))
 
@@ -143,6 +149,7 @@ SCENARIOS = {
     "lightning, batched": lambda folder: fit(folder, batched, use_distributed_sampler=False),
     "lightning, batched and replaced": lambda folder: fit(folder, batched),
     "lightning, tensors": lambda folder: fit(folder, tensors),
+    "lightning, after seek": lambda folder: fit(folder, sought),
     "lightning, validation": validate,
     "lightning, mid-epoch": lambda folder: fit(folder, stateful, 8),
     "lightning, mid-epoch, workers": lambda folder: fit(folder, lambda: stateful(1), 8),

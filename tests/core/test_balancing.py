@@ -69,6 +69,7 @@ def test_batches_of_a_few_items_from_each_of_several_classes():
     batches = run(BalancedBatches(0, labels, 4, 3), 3000)
     classes = labels[batches].reshape(3000, 4, 3)
     assert (classes == classes[..., :1]).all()
+    assert (np.diff(np.sort(batches)) > 0).all()
     assert (np.diff(np.sort(classes[..., 0])) > 0).all()
     np.testing.assert_array_equal(np.bincount(classes.ravel()), 3600)
     assert len(np.unique(np.sort(classes[..., 0]), axis=0)) > 200

@@ -116,6 +116,11 @@ def test_input_in_any_form_gives_the_same_draws(kind, form):
         )
 
 
+def test_large_integer_logits_keep_their_differences():
+    logits = jnp.array([2**30, 2**30 + 1, -(2**31)], jnp.int32)
+    assert_follows(js.categorical(KEY, logits=logits, sample_shape=20_000), [1, np.e, 0])
+
+
 def test_a_list_of_traced_values():
     assert jax.jit(lambda x: js.categorical(KEY, weights=[0, x, 0]))(2.0) == 1
 

@@ -110,6 +110,19 @@ def test_unchecked_bad_rows_have_nan_log_probabilities():
         assert np.isnan(js.AliasTable.build(**{kind: row}, check=False).log_prob([0, 1, 2])).all()
 
 
+def test_a_check_survives_when_only_a_gradient_is_used():
+    def log_prob(weights):
+        return js.AliasTable.build(weights=weights).log_prob(0)
+
+    def partial_sum(logits):
+        subset = js.without_replacement(KEY, 2, logits=logits)
+        return js.estimators.exact(subset, subset.values)
+
+    for loss, text in (log_prob, "negative"), (partial_sum, "whole support"):
+        with pytest.raises(TRACED_ERRORS, match=text):
+            jax.jit(jax.grad(loss))(jnp.array([0.8, -0.3, 0.5])).block_until_ready()
+
+
 def test_only_the_check_needs_a_callback():
     def lowered(call, *args):
         return jax.jit(call).lower(*args).as_text()

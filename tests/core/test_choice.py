@@ -91,6 +91,7 @@ def test_arrays_and_axes_are_as_in_jax(replace, p):
         ((3, 1, True, [1, 1]), "p must have shape"),
         ((2**31, 1), "a must be between"),
         (([2**32 + 7], 1), "too large"),
+        (([0.5, 1.7e9 + 1], 1), "too large"),
     ],
 )
 def test_bad_arguments(arguments, text):

@@ -40,7 +40,14 @@ def test_systematic_counts_are_within_one_at_ten_million(kind):
     assert not counts[weights == 0].any()
 
 
-@pytest.mark.parametrize("weights", [[0.1] * 7, [1, 0, 2, 4], [0, 1e-60], [3e38, 1, 2e38]])
+def test_float64_weights_are_not_rounded():
+    weights = np.tile([1 + 0.99 * 2**-24, 3 + 2.01 * 2**-24], (16, 1))
+    assert ((js.resample(KEY, 10**7, weights=weights) == 0).sum(1) >= 2_500_000).all()
+
+
+@pytest.mark.parametrize(
+    "weights", [[0.1, 0.2, 0.4], [0.1] * 7, [1, 0, 2, 4], [0, 1e-60], [3e38, 1, 2e38]]
+)
 def test_residual_gives_the_whole_part_for_certain(weights):
     draws = js.resample(KEY, 21, weights=np.tile(weights, (50, 1)), scheme="residual")
     counts = np.eye(len(weights))[draws].sum(1)

@@ -62,8 +62,11 @@ def test_gathering():
     steps = (np.take([0, 5, 5, 7], segments.episode) + segments.start)[:, None] + np.arange(WINDOW)
     np.testing.assert_array_equal(windows["step"], np.where(segments.mask, steps, -1))
     np.testing.assert_array_equal(windows["pair"][..., 0], np.where(segments.mask, 2 * steps, -1))
-    with pytest.raises(ValueError, match="fewer steps"):
-        js.gather_segments(np.arange(13), LENGTHS, segments)
+    for stale in [5, 0, 2, 8], [5, 0, 2, 3], [5, 0, 9], [6, -1, 2, 7]:
+        with pytest.raises(ValueError, match="do not belong together"):
+            js.gather_segments(list(range(14)), stale, segments)
+    with pytest.raises(ValueError, match="fill"):
+        js.gather_segments(data, LENGTHS, segments, fill=np.nan)
 
 
 def test_a_growing_list_does_not_compile_again(caplog):
@@ -76,7 +79,7 @@ def test_a_growing_list_does_not_compile_again(caplog):
 @pytest.mark.parametrize(
     ("lengths", "options", "text"),
     [
-        ([], {}, "no episode"),
+        (np.zeros(0, int), {}, "no episode"),
         ([2, 1], {"mode": "inside"}, "no episode"),
         ([2, 0], {"weights": [0, 1]}, "no episode"),
         ([2, -1], {}, "got -1 at position 1"),

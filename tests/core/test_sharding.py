@@ -63,9 +63,17 @@ BATCHED = {
     "resample": (lambda w: js.resample(KEY, 9, weights=w), ROWS),
     "many states": (lambda x: js.transition(KEY, MATRIX, x), STATES),
     "few states": (lambda x: js.transition(KEY, ROWS.T, x), STATES),
-    "chains": (lambda x: js.MarkovChain.from_matrix(MATRIX).simulate(KEY, x, 5), STATES),
+    "chains": (lambda x: js.MarkovChain.from_matrix(MATRIX).simulate(KEY, x, 512) + x, STATES),
     "positions": (lambda x: js.permuted(KEY, 999, x), STATES),
-    "keys": (jax.vmap(lambda key: js.choice(key, 600, 3, False, ROWS[0])), KEYS),
+    "keys": (jax.vmap(lambda key: js.choice(key, ROWS[1], 3, False, ROWS[0])), KEYS),
+    "beams": (
+        jax.vmap(
+            lambda key: (
+                js.stochastic_beam_search(key, 2, lambda s, t, i: (s, s), MATRIX[0], 2).values
+            )
+        ),
+        KEYS,
+    ),
     "ranks": (
         jax.vmap(
             lambda r: js.streams.Shuffled(0, 10**6).batch(3, 8, num_replicas=30, rank=r).indices
@@ -158,6 +166,7 @@ def test_an_eager_call_sees_that_categories_are_sharded():
     with pytest.raises(ValueError, match="negative at index 10001"):
         js.categorical(KEY, weights=weights)
     assert js.categorical(KEY, weights=weights.clip(0)) == 3
+    assert sorted(js.choice(KEY, len(weights), 2, False, abs(weights)).tolist()) == [3, 10_001]
 
 
 def test_a_bad_value_on_one_shard_raises_and_hangs_no_collective():

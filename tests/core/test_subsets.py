@@ -182,6 +182,17 @@ def test_gradients_reach_the_state_and_closures():
         np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+def test_a_model_that_has_changed_is_traced_again():
+    class Model:
+        def step(self, state, token, index):
+            return self.logits, state
+
+    model = Model()
+    for best in 0, 1:
+        model.logits = jnp.eye(2)[best]
+        assert js.beam_search(1, model.step, None, 1).values == best
+
+
 def test_bad_logits_on_a_live_beam_raise():
     with pytest.raises(ValueError, match="a logit is NaN"):
         js.stochastic_beam_search(KEY, 9, *SEARCH)

@@ -37,6 +37,7 @@ def test_stratified_counts_are_close():
     [
         np.float32([3e38, 0, 3e38, 3e38]),
         np.float32([1e-40, 1e-40, 2e-40, 0]),
+        np.array([2**32, 2**62, 3 * 10**9, 0]),
         np.array([1e-300, 3e-300, 0, 1e-308]),
         np.float32(10 ** rng.uniform(-20, 0, 500)),
     ],
@@ -88,6 +89,12 @@ def test_importance_weights():
     )
 
 
+def test_an_item_that_was_zeroed_has_no_importance():
+    assert js.SumTree.build(weights=[1, 0, 2]).importance_weights(
+        [0, 1, 2], 1
+    ).tolist() == pytest.approx([1, 0, 0.5])
+
+
 def test_drawing_from_an_empty_tree():
     tree = js.SumTree.empty(9)
     with pytest.raises(ValueError, match="all zero"):
@@ -113,3 +120,5 @@ def test_a_bad_priority_leaves_the_tree_intact(row, cause):
 def test_an_update_out_of_range(index):
     with pytest.raises(ValueError, match=f"index is out of range: got {index}"):
         js.SumTree.empty(3).update([index], [1])
+    unchecked = js.SumTree.empty(3).update([index, 0, 2], 1, check=False)
+    assert unchecked.sample(KEY, check=False) == 2**31 - 1
