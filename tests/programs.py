@@ -12,11 +12,10 @@ ROOT = Path(__file__).parent.parent
 
 def run(*arguments, **environment):
     """Run Python with these arguments, and return what it printed."""
-    inherited = {name: value for name, value in os.environ.items() if name != "JAX_NUM_CPU_DEVICES"}
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=ROOT,
-        env=inherited | environment,
+        env=os.environ | environment,
         capture_output=True,
         text=True,
         timeout=300,

@@ -12,6 +12,7 @@ import torch_compat
 from tests.programs import ROOT
 from tests.snippets import run_page
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 NAMES = {"jax": jax, "jnp": jax.numpy, "js": jaxsample, "tc": torch_compat, "torch": torch}
 
 

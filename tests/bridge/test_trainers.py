@@ -8,7 +8,6 @@ import pytest
 import torch_compat as tc
 from tests.programs import torchrun
 
-pytestmark = pytest.mark.xdist_group("two ranks")
 SIZE, BATCH = 48, 4
 
 

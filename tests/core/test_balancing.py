@@ -7,6 +7,8 @@ import pytest
 from jaxsample.streams import Balanced, BalancedBatches, Bucketed, Mixture
 from tests.stats import assert_follows, assert_uniform
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def run(stream, count):
     return np.asarray(stream.batch(0, count, endless=True).indices)

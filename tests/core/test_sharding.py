@@ -18,6 +18,7 @@ from tests.oracles import normalise, ordered_probabilities, sequence_codes
 from tests.programs import run_code
 from tests.stats import assert_follows
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 KEY = np.uint32([0, 7])
 rng = np.random.default_rng(0)
 ROWS, MATRIX = rng.random((512, 600), np.float32), rng.random((30, 30), np.float32)

@@ -13,6 +13,8 @@ from jaxsample.streams import Integers, OneOf, Reals, Sequential, Shuffled, Unif
 from tests.oracles import ordered_probabilities, sequence_codes
 from tests.stats import assert_follows, assert_uniform
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 class Backwards(js.streams.Stream):
     """A stream as a user would write it."""

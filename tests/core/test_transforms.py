@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import jaxsample as js
 from tests.core.calls import CALLS, SIZE
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 each_call = pytest.mark.parametrize("name", CALLS)
 
 
