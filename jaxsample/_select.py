@@ -70,7 +70,7 @@ def _top_k_above_cut(k: int, scores: Array, *tie_breakers: Array) -> Array:
 
     def keep_if_above(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         kept, count = state
-        return _put(kept, count, index), count + (_get(scores, index) >= cut)
+        return _put(kept, count, index.astype(np.int32)), count + (_get(scores, index) >= cut)
 
     none = _zeros(capacity + 1, scores)
     kept, count = lax.fori_loop(np.int32(0), np.int32(size), keep_if_above, (none, none[0]))

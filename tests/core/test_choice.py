@@ -65,6 +65,17 @@ def test_large_draws_follow_the_weights_at_every_stage(k):
         assert_follows(heavy[:, stage], [1 - chance[:, stage].mean(), chance[:, stage].mean()])
 
 
+@pytest.mark.parametrize("k", [9, 9000, 40_000])
+def test_x64_changes_no_large_draw(k):
+    def draws():
+        weights = np.arange(1, 40_001, dtype=np.float32)
+        return js.choice(KEY, 40_000, k, False, weights), js.resample(KEY, k, weights=weights)
+
+    expected = draws()
+    with jax.enable_x64():
+        np.testing.assert_array_equal(draws(), expected, strict=True)
+
+
 def test_unweighted_draws_cost_nothing_for_the_items_left():
     draw = jax.jit(lambda key: js.choice(key, 2**31 - 1, 10, replace=False))
     assert draw.lower(KEY).compile().memory_analysis().temp_size_in_bytes < 10_000
