@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -163,22 +162,21 @@ def _as_leaves(weights: Scaled, alpha: float) -> tuple[Scaled, Array]:
     ), faults
 
 
-def _children(read: Callable[[Array, int], Array], layer: Scaled) -> tuple[list[Array], Array]:
-    """Eight masses on the scale of the largest, and that scale's exponent."""
-    exponents = [read(layer.exponent, column).astype(np.int32) for column in range(FANOUT)]
+def _children(layer: Scaled, node: Array | None = None) -> tuple[list[Array], Array]:
+    """The eight masses under some or all nodes, on the scale of the largest, and its exponent."""
+    blocks = Scaled(*(part.reshape(-1, FANOUT) for part in layer))
+    if node is not None:  # whole blocks, as many small gathers would be spread over threads
+        blocks = Scaled(*(pick(part, node) for part in blocks))
+    exponents = [blocks.exponent[..., column].astype(np.int32) for column in range(FANOUT)]
     top = functools.reduce(jnp.maximum, exponents)
     return [
-        read(layer.mantissa, column) * power_of_two(exponent - top)
+        blocks.mantissa[..., column] * power_of_two(exponent - top)
         for column, exponent in enumerate(exponents)
     ], top
 
 
-def _under(node: Array) -> Callable[[Array, int], Array]:
-    return lambda array, column: pick(array, node * FANOUT + column)
-
-
-def _sum(read: Callable[[Array, int], Array], layer: Scaled) -> Scaled:
-    masses, top = _children(read, layer)
+def _sum(layer: Scaled, node: Array | None = None) -> Scaled:
+    masses, top = _children(layer, node)
     return Scaled(_tree.pairwise_sum(masses), top.astype(np.int16))
 
 
@@ -194,7 +192,7 @@ def _build(weights: Scaled, alpha: float) -> tuple[SumTree, Array]:
                 settle(jnp.pad(layer.exponent, padding, constant_values=_ZERO)),
             )
         )
-        layer = _sum(lambda array, column: array[column::FANOUT], layers[-1])
+        layer = _sum(layers[-1])
     return SumTree((*layers, layer), len(faults), alpha), worst(faults)
 
 
@@ -230,7 +228,7 @@ def updated(tree: SumTree, nodes: Array, fresh: Scaled) -> SumTree:
     for layer in (tree._layers[0]._replace(mantissa=ballots), *tree._layers[1:]):
         if layers:
             nodes = lax.div(nodes, np.int32(FANOUT))
-            fresh = _sum(_under(nodes), layers[-1])
+            fresh = _sum(layers[-1], nodes)
         layers.append(
             Scaled(
                 *(
@@ -261,7 +259,7 @@ def draw(tree: SumTree, seed: Seed, position: Wide, strata: int) -> Array:
     node = jnp.zeros(position.low.shape, np.int32)
     if strata == 1:
         for height, layer in reversed(list(enumerate(tree._layers[:-1]))):
-            masses, _ = _children(_under(node), layer)
+            masses, _ = _children(layer, node)
             words = _bits.words(seed, Purpose.TREE, *position, height)
             node = settle(node * FANOUT + _tree.choose(masses, words))
     else:
@@ -277,7 +275,7 @@ def descend_to(tree: SumTree, point: Wide, span: Wide) -> Array:
     """The item that owns each point, when `range(span)` is shared out among the items in order."""
     node = jnp.zeros(point.low.shape, np.int32)
     for layer in reversed(tree._layers[:-1]):
-        masses, _ = _children(_under(node), layer)
+        masses, _ = _children(layer, node)
 
         def fork(bit: int, left: Array, right: Array) -> Array:
             nonlocal point, span
