@@ -137,7 +137,10 @@ def _raise_on_every_device(code: Array) -> Array:
         # Left empty, the axes are all that shard_map may use, which under vmap is fewer.
         axes = {*mesh.auto_axes, *mesh.explicit_axes} if mesh.manual_axes else set()
         whole = jax.sharding.PartitionSpec()
-        return jax.shard_map(call_back, in_specs=whole, out_specs=whole, axis_names=axes)(code)
+        try:
+            return jax.shard_map(call_back, in_specs=whole, out_specs=whole, axis_names=axes)(code)
+        except ValueError:  # JAX 0.12 refuses when vmap has taken every axis, and cannot be asked
+            return call_back(code)
 
 
 def _raise(code: Array) -> None:
