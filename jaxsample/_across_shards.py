@@ -14,7 +14,7 @@ from jaxsample import _bits, _race, _select, _tree
 from jaxsample._bits import Purpose
 from jaxsample._checks import BAD_INDEX
 from jaxsample._inputs import in_range, read_count
-from jaxsample._mesh import shared_mesh
+from jaxsample._mesh import axis_names, is_manual, shared_mesh
 from jaxsample._weights import Weights, is_sound
 
 
@@ -22,10 +22,9 @@ def on_each_shard(
     kernel: Callable[[Array, Weights], Any], key: Array, weights: Weights, axis: Any
 ) -> Any:
     """Run `kernel` with `axis` manual, unless the caller's `shard_map` has made it so."""
-    names = set(axis if isinstance(axis, tuple) else [axis])
-    if names <= set(jax.sharding.get_abstract_mesh().manual_axes):
+    if is_manual(axis):
         return kernel(key, weights)
-    mesh = shared_mesh(weights)
+    mesh, names = shared_mesh(weights), axis_names(axis)
     if mesh is None or not names <= set(mesh.axis_names):
         raise ValueError(f"axis_name {axis!r} is not an axis of the mesh that the weights lie on")
     specs = PartitionSpec(), PartitionSpec(*[None] * len(weights.batch_shape), axis)

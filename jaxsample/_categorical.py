@@ -47,7 +47,7 @@ def categorical(
         >>> js.categorical(jax.random.key(0), weights=[[0, 5, 0], [0, 0, 1e-60]])
         Array([1, 2], dtype=int32)
     """
-    rows = read_weights(weights, logits)
+    rows = read_weights(weights, logits, axis_name=axis_name)
     return checked_draw(key, rows, read_shape(sample_shape, "sample_shape"), axis_name, check)
 
 

@@ -105,9 +105,8 @@ def guard(result: T, fault: Array) -> T:
     zero = _zero_or_raise(fault)
 
     def depend(leaf: Array) -> Array:
-        if jnp.issubdtype(
-            leaf.dtype, jnp.floating
-        ):  # a product, so that gradients depend on it too
+        # Floats are multiplied, so that their gradients depend on the check too.
+        if jnp.issubdtype(leaf.dtype, jnp.floating):
             return leaf * (1 + zero).astype(leaf.dtype)
         return leaf + zero.astype(leaf.dtype)
 

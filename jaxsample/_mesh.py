@@ -65,6 +65,15 @@ def _spec_for(shape: tuple[int, ...], arguments: list[Any], batch_last: bool) ->
     return PartitionSpec()
 
 
+def axis_names(axis: Any) -> set[Any]:
+    return set(axis if isinstance(axis, tuple) else [axis])
+
+
+def is_manual(axis: Any) -> bool:
+    """Whether we are inside a `shard_map` over `axis`, which is one name or a tuple of them."""
+    return axis_names(axis) <= set(jax.sharding.get_abstract_mesh().manual_axes)
+
+
 def last_axis_name(array: Any) -> Any:
     """The mesh axis along which `array` is visibly sharded on its last axis, if it is."""
     sharding = (

@@ -76,7 +76,8 @@ def without_replacement(
         >>> subset.values, subset.mask
         (Array([1, 1], dtype=int32), Array([ True, False], dtype=bool))
     """
-    rows, k = read_weights(weights, logits, deep=True), read_count(k, "k", 1)
+    rows = read_weights(weights, logits, deep=True, axis_name=axis_name)
+    k = read_count(k, "k", 1)
     axis = axis_name or last_axis_name(rows.values)
     outcome = _without_replacement(key, rows, k, bool(allow_short), axis)
     return enforce(outcome, check, functools.partial(_race.locate, rows, k))

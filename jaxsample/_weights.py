@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxsample._checks import Fault, describe, first_place, flag
 from jaxsample._inputs import MAX_ITEMS, read_array
+from jaxsample._mesh import is_manual
 
 _LN2_COARSE = 355 / 512  # so few bits that its product with an exponent is exact
 _LN2_FINE = math.log(2) - _LN2_COARSE
@@ -131,7 +132,9 @@ class Weights:
         return describe("in row" if whole_row else "at index", first_place(mask))
 
 
-def read_weights(weights: Any = None, logits: Any = None, *, deep: bool = False) -> Weights:
+def read_weights(
+    weights: Any = None, logits: Any = None, *, deep: bool = False, axis_name: Any = None
+) -> Weights:
     """Read exactly one of `weights` and `logits`.
 
     With `deep`, float64 items that are too light to matter to one draw keep their ratios too,
@@ -156,9 +159,10 @@ def read_weights(weights: Any = None, logits: Any = None, *, deep: bool = False)
             return _narrow_logits(values, deep) if is_log else _narrow_weights(values, deep)
     if is_log and values.dtype.kind in "iu" and values.dtype.itemsize >= 4:
         # Large integers keep their differences if those are taken first. Unsigned, none overflows.
-        gaps = (values.max(axis=-1, keepdims=True) - values).astype(
-            f"uint{8 * values.dtype.itemsize}"
-        )
+        top = values.max(axis=-1, keepdims=True)
+        if is_manual(axis_name):  # each shard holds only a part of the row
+            top = lax.pmax(top, axis_name)
+        gaps = (top - values).astype(f"uint{8 * values.dtype.itemsize}")
         values = -gaps.astype(np.float32)
     return Weights(values, None, is_log)
 

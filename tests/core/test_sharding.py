@@ -160,6 +160,14 @@ def test_the_order_across_shards_is_exact(depth):
     assert_follows(sequence_codes(values[:, 1:], 8), ordered_probabilities(weights, 2))
 
 
+def test_integer_logits_on_different_shards_keep_their_differences():
+    mesh, call = split_call(
+        "manual", lambda x, axis: js.categorical(KEY, logits=x, sample_shape=20_000, axis_name=axis)
+    )
+    draws, _ = run_sharded(call, np.int32([0, 1, 2, 1]) + 2**30, mesh, P("x"))
+    assert_follows(draws, np.exp([0, 1, 2, 1]))
+
+
 def test_an_eager_call_sees_that_categories_are_sharded():
     weights = jax.device_put(
         spread_out([1, 0, -1, 0, 0], 0), NamedSharding(mesh_of(AxisType.Auto), P("x"))
