@@ -9,24 +9,9 @@ except ModuleNotFoundError as error:
 
 from jaxsample.streams import Integers, OneOf, Reals
 from torch_compat import estimators
-from torch_compat._balancing import (
-    BalancedBatchSampler,
-    BalancedSampler,
-    BucketBatchSampler,
-    MixtureSampler,
-)
-from torch_compat._basic import (
-    DistributedSampler,
-    RandomSampler,
-    StreamSampler,
-    SubsetRandomSampler,
-    WeightedRandomSampler,
-)
-from torch_compat._dlpack import to_jax, to_torch
-from torch_compat._multinomial import multinomial
-from torch_compat._replay import PrioritizedSampler, Segment, SegmentSampler
-from torch_compat._sampler import BatchSampler, Sampler
-from torch_compat._subsets import (
+from torch_compat._bridge.dlpack import to_jax, to_torch
+from torch_compat._functional.multinomial import multinomial
+from torch_compat._functional.subsets import (
     ancestral_sampling,
     beam_search,
     joint_without_replacement,
@@ -35,7 +20,22 @@ from torch_compat._subsets import (
     with_replacement,
     without_replacement,
 )
-from torch_compat._units import Item
+from torch_compat._reading.batching import Item
+from torch_compat._samplers.balancing import (
+    BalancedBatchSampler,
+    BalancedSampler,
+    BucketBatchSampler,
+    MixtureSampler,
+)
+from torch_compat._samplers.base import BatchSampler, Sampler
+from torch_compat._samplers.basic import (
+    DistributedSampler,
+    RandomSampler,
+    StreamSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+from torch_compat._samplers.replay import PrioritizedSampler, Segment, SegmentSampler
 
 __all__ = [
     "BalancedBatchSampler",

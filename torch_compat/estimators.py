@@ -10,7 +10,7 @@ from jaxsample._inputs import is_list_of_numbers
 from jaxsample.estimators import _rules, _tools
 from jaxsample.estimators._rules import Sample
 from jaxsample.estimators._surrogates import Estimators
-from torch_compat._dlpack import as_tensor, call_jax
+from torch_compat._bridge.dlpack import as_tensor, call_jax
 
 __all__ = [
     "average",

@@ -12,7 +12,7 @@ def test_without_the_cuda_plugin_the_cpu_stands_in():
     printed = run_code("""
         from jaxlib import xla_client
         from jax._src.xla_bridge import backends_are_initialized
-        from torch_compat._runtime import private_device
+        from torch_compat._bridge.runtime import private_device
         xla_client.pjrt_plugin_loaded = lambda name: False
         print(private_device(0) is private_device(), backends_are_initialized())
     """)

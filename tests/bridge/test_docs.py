@@ -28,7 +28,7 @@ def test_page(page):
 
 
 @pytest.mark.parametrize(
-    "path", containing(">>>", "jaxsample/**/*.py", "torch_compat/*.py"), ids=str
+    "path", containing(">>>", "jaxsample/**/*.py", "torch_compat/**/*.py"), ids=str
 )
 def test_docstrings(path):
     module = importlib.import_module(".".join(path.with_suffix("").parts))

@@ -68,7 +68,7 @@ def test_the_private_cpu_client_starts_no_backend():
     printed = run_code("""
         import os, runpy, jax, numpy as np, jaxsample as js
         from jax._src.xla_bridge import backends_are_initialized
-        runtime = runpy.run_path("torch_compat/_runtime.py")
+        runtime = runpy.run_path("torch_compat/_bridge/runtime.py")
         weights = runtime["adopt"](np.float32([0, 1]), runtime["private_device"]())
         with runtime["on_cpu"]():
             indices = js.streams.Weighted(0, 2, weights=weights).batch(0, 2).indices

@@ -19,13 +19,13 @@ from jaxsample._mesh import compiled
 from jaxsample._wide import Wide
 from jaxsample.streams._base import MAX_LENGTH
 from torch_compat import _trainers
-from torch_compat._dlpack import as_tensor, to_host, to_torch
-from torch_compat._passes import Cursor, Progress
-from torch_compat._reader import Chunking, Reader
-from torch_compat._runtime import on_cpu
-from torch_compat._sampler import Sampler
-from torch_compat._state import State, digest
-from torch_compat._units import Batching
+from torch_compat._addressing.state import State, digest
+from torch_compat._bridge.dlpack import as_tensor, to_host, to_torch
+from torch_compat._bridge.runtime import on_cpu
+from torch_compat._reading.batching import Batching
+from torch_compat._reading.passes import Cursor, Progress
+from torch_compat._reading.reader import Chunking, Reader
+from torch_compat._samplers.base import Sampler
 
 
 class Segment(NamedTuple):

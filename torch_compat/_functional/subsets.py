@@ -14,7 +14,7 @@ from jaxsample._beam import read_search
 from jaxsample._checks import enforce
 from jaxsample._frontier import Method
 from jaxsample._reading import read_weights
-from torch_compat._dlpack import as_tensor, call_jax, draw_key
+from torch_compat._bridge.dlpack import as_tensor, call_jax, draw_key
 
 Step = Callable[[Any, torch.Tensor, int], tuple[torch.Tensor, Any]]
 Reorder = Callable[[Any, torch.Tensor], Any]

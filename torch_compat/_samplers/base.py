@@ -15,13 +15,14 @@ from torch.utils import data
 from jaxsample._inputs import read_count
 from jaxsample.streams import Stream, _settings
 from jaxsample.streams._base import MAX_EPOCH, MAX_LENGTH, read_seed
-from torch_compat import _state, _trainers
-from torch_compat._dlpack import draw_key
-from torch_compat._passes import Cursor, Pass, Progress, Share, Source
-from torch_compat._reader import Chunking, Reader
-from torch_compat._runtime import on_cpu
-from torch_compat._state import State
-from torch_compat._units import Batching
+from torch_compat import _trainers
+from torch_compat._addressing import state as _state
+from torch_compat._addressing.state import State
+from torch_compat._bridge.dlpack import draw_key
+from torch_compat._bridge.runtime import on_cpu
+from torch_compat._reading.batching import Batching
+from torch_compat._reading.passes import Cursor, Pass, Progress, Share, Source
+from torch_compat._reading.reader import Chunking, Reader
 
 
 class _Shardable:

@@ -8,7 +8,7 @@ import jaxsample as js
 from jaxsample import _distinct
 from jaxsample._inputs import read_count
 from jaxsample._reading import read_weights
-from torch_compat._dlpack import as_tensor, call_jax, draw_key
+from torch_compat._bridge.dlpack import as_tensor, call_jax, draw_key
 
 
 def multinomial(

@@ -11,10 +11,10 @@ from jax import Array
 from jaxsample import streams
 from jaxsample._wide import Wide
 from jaxsample.streams._balanced import number_classes
-from torch_compat._dlpack import to_host
-from torch_compat._reader import Chunking, Reader
-from torch_compat._sampler import BatchSampler, Sampler
-from torch_compat._state import digest
+from torch_compat._addressing.state import digest
+from torch_compat._bridge.dlpack import to_host
+from torch_compat._reading.reader import Chunking, Reader
+from torch_compat._samplers.base import BatchSampler, Sampler
 
 
 class BalancedSampler(Sampler):

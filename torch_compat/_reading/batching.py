@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxsample.streams import OneOf, _settings
-from torch_compat._dlpack import to_indices
-from torch_compat._reader import Reader
+from torch_compat._bridge.dlpack import to_indices
+from torch_compat._reading.reader import Reader
 
 Convert = Callable[[np.ndarray], Any]
 

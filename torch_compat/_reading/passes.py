@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Iterator, MutableSequence
 from typing import Any, NamedTuple, Protocol, cast
 
-from torch_compat._state import State
-from torch_compat._units import Batching
+from torch_compat._addressing.state import State
+from torch_compat._reading.batching import Batching
 
 # After a change of data few items are computed early, and then twice as many each time.
 _JUST_AHEAD = 256

@@ -14,7 +14,7 @@ from jaxsample._mesh import compiled
 from jaxsample._wide import Wide
 from jaxsample.streams import Stream, _settings
 from jaxsample.streams._base import MAX_EPOCH
-from torch_compat._runtime import on_cpu
+from torch_compat._bridge.runtime import on_cpu
 
 Kernel = Callable[[Any, tuple[Seed, Any], Wide], Any]
 """From the stream or other data, the opened epoch and positions, to an item for each position."""

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxsample._inputs import read_array
 from jaxsample._reading import read_reals
-from torch_compat._runtime import adopt, private_device
+from torch_compat._bridge.runtime import adopt, private_device
 
 
 def to_jax(tensor: torch.Tensor, *, copy: bool = True) -> Array:

@@ -11,10 +11,10 @@ from jaxsample import streams
 from jaxsample._inputs import read_array, read_count
 from jaxsample._wide import Wide, to_int
 from jaxsample.streams._base import MAX_LENGTH
-from torch_compat._dlpack import to_host
-from torch_compat._reader import Reader
-from torch_compat._sampler import Sampler
-from torch_compat._state import digest
+from torch_compat._addressing.state import digest
+from torch_compat._bridge.dlpack import to_host
+from torch_compat._reading.reader import Reader
+from torch_compat._samplers.base import Sampler
 
 
 class RandomSampler(Sampler):

@@ -1,0 +1,1 @@
+"""Which items a pass holds: its seed, its epoch, its shard, and their saved form."""
