@@ -77,7 +77,7 @@ def worst(*faults: Array) -> Array:
 
 
 def enforce(
-    outcome: tuple[T, Array], check: bool, locate: Callable[[Fault], str] = lambda _: ""
+    outcome: tuple[T, Array | Fault], check: bool, locate: Callable[[Fault], str] = lambda _: ""
 ) -> T:
     """Return the result in `(result, fault)`, unless the scalar code `fault` is set.
 

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxsample import _bits, _race, _tree, _urn
 from jaxsample._bits import Seed
-from jaxsample._checks import enforce, worst
+from jaxsample._checks import Fault, enforce, worst
 from jaxsample._inputs import pick
 from jaxsample._mesh import compiled
 from jaxsample._rows import in_any_lane, map_rows, varying_like
@@ -25,10 +25,16 @@ _FEWEST = 4096  # below this the race is quick enough, and compiles in half the 
 _MOST_REPEATS = 0.6
 
 
-def checked_draw(key: Array, weights: Weights, shape: tuple[int, ...], check: bool) -> Array:
+def checked_draw(
+    key: Array, weights: Weights, shape: tuple[int, ...], check: bool, allow_short: bool = False
+) -> Array:
+    """With `allow_short`, the slots after a row's last drawable item hold `BAD_INDEX`."""
     k = math.prod(shape)
     _race.require_room(k, weights.size)
-    return enforce(_draw(key, weights, shape), check, functools.partial(_race.locate, weights, k))
+    indices, fault = _draw(key, weights, shape)
+    if allow_short:
+        fault = jnp.where(fault == Fault.TOO_FEW, 0, fault)
+    return enforce((indices, fault), check, functools.partial(_race.locate, weights, k))
 
 
 @compiled("shape")

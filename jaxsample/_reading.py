@@ -36,7 +36,7 @@ def read_weights(
     With `deep`, float64 items that are too light to matter to one draw keep their ratios too,
     as log-probabilities and draws without replacement need.
     """
-    values, is_log = _read_rows(weights, logits)
+    values, is_log = read_rows(weights, logits)
     if _is_wide(values):
         narrow: Any = _narrow_logits if is_log else _narrow_weights
         with np.errstate(all="ignore"):  # bad values pass through, to be reported by name
@@ -56,7 +56,7 @@ def read_whole_masses(weights: Any, logits: Any) -> Wide | None:
 
     In float32, ten times 0.3 would fall short of 3.
     """
-    values, is_log = _read_rows(weights, logits)
+    values, is_log = read_rows(weights, logits)
     if not _is_wide(values):
         return None
     with np.errstate(all="ignore"):  # bad rows are found from their float32 form
@@ -86,7 +86,8 @@ def read_ragged(weights: Any, rows: Any, row_count: int) -> Weights:
     return Weights(np.where(values < 0, -1, scaled).astype(np.float32))
 
 
-def _read_rows(weights: Any, logits: Any) -> tuple[AnyArray, bool]:
+def read_rows(weights: Any, logits: Any) -> tuple[AnyArray, bool]:
+    """Whichever of the two was given, at its own precision, and whether it is logits."""
     if (weights is None) == (logits is None):
         raise TypeError("pass exactly one of weights= and logits=")
     is_log = weights is None

@@ -10,6 +10,8 @@ except ModuleNotFoundError as error:
 from jaxsample.streams import Integers, OneOf, Reals
 from torch_compat import estimators
 from torch_compat._bridge.dlpack import to_jax, to_torch
+from torch_compat._bridge.errors import SamplingError
+from torch_compat._datasets import ConcatDataset, Subset, random_split
 from torch_compat._functional.multinomial import multinomial
 from torch_compat._functional.subsets import (
     ancestral_sampling,
@@ -27,21 +29,21 @@ from torch_compat._samplers.balancing import (
     BucketBatchSampler,
     MixtureSampler,
 )
-from torch_compat._samplers.base import BatchSampler, Sampler
-from torch_compat._samplers.basic import (
-    DistributedSampler,
-    RandomSampler,
-    StreamSampler,
-    SubsetRandomSampler,
-    WeightedRandomSampler,
-)
-from torch_compat._samplers.replay import PrioritizedSampler, Segment, SegmentSampler
+from torch_compat._samplers.base import Sampler
+from torch_compat._samplers.basic import RandomSampler, SequentialSampler, SubsetRandomSampler
+from torch_compat._samplers.batches import BatchSampler
+from torch_compat._samplers.distributed import DistributedSampler
+from torch_compat._samplers.fixed import StreamSampler
+from torch_compat._samplers.priorities import PrioritizedSampler
+from torch_compat._samplers.segments import Segment, SegmentSampler
+from torch_compat._samplers.weighted import WeightedRandomSampler
 
 __all__ = [
     "BalancedBatchSampler",
     "BalancedSampler",
     "BatchSampler",
     "BucketBatchSampler",
+    "ConcatDataset",
     "DistributedSampler",
     "Integers",
     "Item",
@@ -51,9 +53,12 @@ __all__ = [
     "RandomSampler",
     "Reals",
     "Sampler",
+    "SamplingError",
     "Segment",
     "SegmentSampler",
+    "SequentialSampler",
     "StreamSampler",
+    "Subset",
     "SubsetRandomSampler",
     "WeightedRandomSampler",
     "ancestral_sampling",
@@ -61,6 +66,7 @@ __all__ = [
     "estimators",
     "joint_without_replacement",
     "multinomial",
+    "random_split",
     "stochastic_beam_search",
     "to_jax",
     "to_torch",

@@ -29,7 +29,10 @@ class Integers:
         for name in "low", "high":
             object.__setattr__(self, name, read_count(getattr(self, name), name, -MAX_ITEMS))
         if self.high + self.inclusive <= self.low:
-            raise ValueError(f"{self} is empty")
+            raise ValueError(
+                f"{self} is empty. For a constant, pass "
+                f"Integers({self.low}, {self.low}, inclusive=True)"
+            )
 
     def draw(self, high: Array, low: Array) -> Array:
         offset = _bits.scale(high, low, self.high + self.inclusive - self.low)[0]

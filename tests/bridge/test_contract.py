@@ -15,6 +15,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import torch_compat as tc
 from tests.bridge.samplers import SAMPLERS, SIZE, interleave, order
+from torch_compat._reading.passes import Pass
 
 pytestmark = [
     pytest.mark.parametrize("make", SAMPLERS.values(), ids=SAMPLERS),
@@ -73,10 +74,11 @@ def test_resume_with_other_ranks_and_another_batch_size(make, before, after, ste
 
     _, first = iterators(*before, epoch=2)
     seen = interleave([flatten(take(iterator, steps)) for iterator in first])
-    shards, second = iterators(*after, epoch=0)
+    shards, second = iterators(*after, epoch=0)  # as Fabric counts in a new process
     for iterator in second:
         iterator.load_state_dict(json.loads(json.dumps(first[0].state_dict())))
     assert seen + interleave([flatten(iterator) for iterator in second]) == order(make, 2)
+    shards[0].set_epoch(1)
     assert list(shards[0]) == order(make, 3)[:: after[0]]
 
 
@@ -89,20 +91,88 @@ def test_each_pass_takes_the_next_epoch(make):
 
 
 def test_an_abandoned_pass_moves_on_only_if_no_rank_can_fall_out_of_step(make):
-    alone, sharded, chosen = make(), make().shard(2, 0, pad=False), make()
-    chosen.set_epoch(4)
-    for sampler in alone, sharded, chosen:
+    alone, sharded = make(), make().shard(2, 0, pad=False)
+    for sampler in alone, sharded:
         next(iter(sampler))
     assert list(alone) == order(make, 1)
     assert list(sharded) == order(make, 0)[::2]
-    assert list(chosen) == order(make, 4)
+
+
+def test_an_epoch_that_was_set_stays_set(make):
+    alone, sharded = make(), make().shard(2, 0, pad=False)
+    for sampler in alone, sharded:
+        sampler.set_epoch(0)
+    assert list(sharded) == list(sharded) == order(make)[::2]
+    passes = [list(alone) for _ in range(3)]
+    assert passes[0] == order(make) and (alone.epoch, sharded.epoch) == (0, 0)
+    assert len(set(map(str, passes + [order(make, epoch) for epoch in range(1, 4)]))) == 6
+    alone.set_epoch(0)
+    assert [list(alone), list(alone)] == passes[:2]
 
 
 def test_a_look_does_not_throw_away_a_seek(make):
-    sampler = make()
-    sampler.seek(2, 4)
-    next(iter(sampler))
-    assert list(sampler) == order(make, 2)[4:]
+    alone, sharded = make(), make().shard(1, 0)
+    for sampler in alone, sharded:
+        sampler.seek(2, 4)
+        next(iter(sampler))
+    alone.set_epoch(2)
+    assert list(alone) == list(sharded) == order(make, 2)[4:]
+
+
+def test_starting_one_order_again_and_again_warns_once(make):
+    sampler = make().shard(2, 0)
+    for _ in range(2):
+        next(iter(sampler))
+    with pytest.warns(UserWarning, match="set_epoch") as caught:
+        for _ in range(5):
+            next(iter(sampler))
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("failing_read", [1, 2])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_a_pass_goes_on_after_an_error(make, monkeypatch, error, failing_read):
+    expected, read, reads = order(make), Pass._read_backwards, itertools.count(1)
+
+    def interrupted(*arguments):
+        if next(reads) == failing_read:
+            raise error
+        return read(*arguments)
+
+    monkeypatch.setattr(Pass, "_read_backwards", interrupted)
+    for sampler in make(), make().endless():
+        iterator, seen, reads = iter(sampler), [], itertools.count(1)
+        with pytest.raises(error):
+            seen.extend(itertools.islice(iterator, 2 * SIZE))
+        assert iterator.state_dict()["consumed"] == len(seen)
+        assert (seen + take(iterator, SIZE))[:SIZE] == expected
+
+
+def test_a_shard_has_the_attributes_of_a_distributed_sampler(make):
+    for sharded in make().shard(2, 1), make().shard(2, 1).batched(4):
+        assert isinstance(sharded, data.DistributedSampler)
+        found = {name: getattr(sharded, name) for name in vars(data.DistributedSampler([0], 1, 0))}
+        assert len(found.pop("dataset")) > 0
+        assert found == {
+            **{"num_replicas": 2, "rank": 1, "epoch": 0, "seed": 0},
+            **{"num_samples": 27, "total_size": 54, "shuffle": True, "drop_last": False},
+        }
+
+
+def test_skipping_in_the_wrong_epoch_is_refused(make):
+    def loader():
+        batches = data.BatchSampler(make(), 4, False)  # which hides the sampler's state
+        return StatefulDataLoader(Echo(), batch_sampler=batches, collate_fn=list)
+
+    first, refused, second = loader(), loader(), loader()
+    list(first)
+    seen = flatten(take(first, 3))
+    for resumed in refused, second:
+        resumed.load_state_dict(first.state_dict())
+    with pytest.raises(RuntimeError, match=r"seek\(epoch, 0\)"):
+        list(refused)
+    second.batch_sampler.sampler.seek(1, 0)
+    assert seen + flatten(second) == order(make, 1)
 
 
 def test_the_epoch_is_bound_at_the_first_item(make):
@@ -125,6 +195,7 @@ def test_seek(make):
     assert len(batches) == 3
     assert first + flatten(iterator) == order(make, 2)[25:]
     assert len(batches) == 6
+    batches.set_epoch(3)
     assert flatten(batches) == order(make, 3)
 
 

@@ -53,3 +53,11 @@ def test_sharing_on_request():
     tensor = torch.ones(1024)
     array = tc.to_jax(tensor, copy=False)
     assert tc.to_torch(array, copy=False).data_ptr() == tensor.data_ptr()
+
+
+@pytest.mark.parametrize("copy", [True, False])
+@pytest.mark.parametrize("shape", [(4, 5, 1), (1, 1, 3), (4, 1, 1)])
+def test_an_axis_of_size_one_gives_the_usual_layout(shape, copy):
+    image = torch.rand(shape).permute(2, 0, 1)
+    compiled = jax.jit(jnp.negative).lower(jnp.zeros(image.shape)).compile()
+    assert compiled(tc.to_jax(image, copy=copy)).tolist() == (-image).tolist()

@@ -5,13 +5,15 @@ import torch_compat as tc
 from tests.bridge.test_dlpack import VIEWS
 from tests.oracles import ordered_probabilities, sequence_codes
 from tests.stats import assert_follows, assert_uniform
+from torch_compat._functional import multinomial
 
 WEIGHTS = torch.tensor([1.0, 0.0, 2.0, 5.0])
 
 
-@pytest.fixture(autouse=True)
-def seeded():
+@pytest.fixture(autouse=True, params=["in JAX", "on the host"])
+def seeded(request, monkeypatch):
     torch.manual_seed(0)
+    monkeypatch.setattr(multinomial, "_MOST_ON_HOST", -1 if request.param == "in JAX" else 2**62)
 
 
 @pytest.mark.parametrize("replacement", [True, False])
@@ -97,3 +99,46 @@ def test_compile():
 
     first, second = two_draws(WEIGHTS.log().requires_grad_())
     assert_follows(first * 4 + second, torch.outer(WEIGHTS, WEIGHTS))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(
+    ("row", "text"),
+    [
+        ([1, float("nan"), -1], r"NaN at index \(1, 1\)"),
+        ([1, 1, float("inf")], r"infinite at index \(1, 2\)"),
+        ([1, -1e-30, 1], r"negative at index \(1, 1\)"),
+        ([0, 0, 0], "all zero in row 1"),
+    ],
+)
+def test_bad_weights_are_caught_by_torchs_handlers_and_the_cores(row, text, count):
+    with pytest.raises(RuntimeError, match=text) as caught:
+        tc.multinomial(torch.tensor([[1.0, 1, 1], row]), count, allow_short=True)
+    assert isinstance(caught.value, ValueError)
+
+
+def test_out():
+    out = torch.empty(0, dtype=torch.int64)
+    assert tc.multinomial(torch.eye(3), 1, out=out) is out
+    assert out.tolist() == [[0], [1], [2]]
+    with pytest.raises(RuntimeError, match="int64"):
+        tc.multinomial(WEIGHTS, 1, out=torch.empty(1))
+    with pytest.raises(RuntimeError, match="zero"):
+        tc.multinomial(torch.zeros(3, 3), 1, out=out)
+    assert out.tolist() == [[0], [1], [2]]
+
+
+def test_a_short_row_is_filled_up_with_distinct_zero_weights():
+    rows = torch.tensor([[0.0, 1, 0, 3, 0], [1, 1, 1, 1, 1], [0, 0, 0, 0, 1e-40]])
+    short, full, single = tc.multinomial(rows.expand(9000, 3, 5), 4, allow_short=True).unbind(1)
+    assert_follows(short[:, 0], rows[0])
+    assert (short[:, :2].sum(1) == 4).all() and (short[:, 2:] == torch.tensor([0, 2])).all()
+    assert_uniform(full[:, 3], 5)
+    assert (single == torch.tensor([4, 0, 1, 2])).all()
+
+
+def test_a_light_tail_keeps_its_share_and_its_resolution():
+    weights = torch.cat([torch.tensor([0.99]), torch.full((10**6,), 1e-8)])
+    tail = (draws := tc.multinomial(weights, 10**6, True))[draws > 0]
+    assert abs(len(tail) - 10**4) < 500
+    assert_uniform(tail % 16, 16)

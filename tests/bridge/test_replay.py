@@ -12,6 +12,7 @@ import jaxsample as js
 import torch_compat as tc
 from tests.bridge.test_contract import Echo, flatten, take
 from tests.stats import assert_follows
+from torch_compat._samplers import priorities
 
 
 def segments(**options):
@@ -151,3 +152,19 @@ def test_a_mixture_reads_a_concat_dataset():
         "a"
     ) == 30
     assert max(tc.MixtureSampler([1, 2**40], [1, 1], 20, seed=0)) > 2**32
+
+
+def test_an_interrupted_update_leaves_the_draws_true_to_the_priorities(monkeypatch):
+    sampler, update = tc.PrioritizedSampler([1, 0], 1000, seed=0), priorities._update_in_place
+    iterator = iter(sampler)
+    assert next(iterator) == 0
+
+    def interrupted(*arguments):
+        update(*arguments)  # which uses up the donated tree
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(priorities, "_update_in_place", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        sampler.update([0, 1], [0, 1])
+    assert sampler.priorities.tolist() == [0, 1]
+    assert list(iterator) == [1] * 999

@@ -146,16 +146,6 @@ def test_weights_in_any_form_give_the_same_order_and_state():
     assert all(other.state_dict() == iterators[0].state_dict() for other in iterators)
 
 
-@pytest.mark.parametrize("replacement", [True, False])
-def test_a_built_sampler_keeps_its_own_weights(replacement):
-    weights = torch.eye(64)[5].clone()
-    sampler = tc.WeightedRandomSampler(weights, 1, replacement)
-    weights.copy_(torch.eye(64)[6])
-    assert list(sampler) == [5]
-    with pytest.raises(AttributeError):
-        sampler.weights = weights
-
-
 def test_a_dataset_that_grows_between_passes():
     items = [0, 1, 2]
     sampler = tc.RandomSampler(items)
@@ -188,7 +178,7 @@ def test_a_look_that_prefetches_a_whole_epoch_keeps_ranks_apart(batch_size, work
 
 
 def test_ranks_with_unequal_counts_stay_on_one_epoch():
-    ranks = [tc.DistributedSampler(range(9), 2, rank, pad=False).batched(4) for rank in range(2)]
+    ranks = [tc.DistributedSampler(range(9), 2, r, seed=0, pad=False).batched(4) for r in range(2)]
     for _ in range(3):
         assert sorted(flatten(flatten(take(own, len(own)) for own in ranks))) == list(range(9))
 
@@ -267,10 +257,19 @@ def test_a_state_from_another_configuration(saved, loaded, text):
         (lambda: tc.RandomSampler([1]).seek(0, 2), ValueError, "consumed"),
         (lambda: tc.RandomSampler([1]).set_epoch(-1), ValueError, "epoch"),
         (lambda: tc.BalancedSampler({0: "a"}), ValueError, "labels"),
-        (lambda: tc.SubsetRandomSampler([0.5]), TypeError, "indices"),
-        (lambda: tc.WeightedRandomSampler([1, np.nan], 1), ValueError, "NaN at index 1"),
+        (lambda: list(tc.SubsetRandomSampler({1, 2})), TypeError, "set"),
+        (
+            lambda: list(tc.SubsetRandomSampler(["a"]).batched(1, tensors=True)),
+            TypeError,
+            "integer",
+        ),
+        (lambda: tc.RandomSampler([1]).seek(0, 1), ValueError, "seed="),
+        (lambda: list(tc.SequentialSampler([]).endless()), ValueError, "at least one"),
+        (lambda: tc.Integers(3, 3, inclusive=False), ValueError, r"\(3, 3, inclusive=True\)"),
+        (lambda: tc.BatchSampler([1], 1).shard(2, 0), TypeError, "torch_compat sampler"),
+        (lambda: list(tc.WeightedRandomSampler([1, np.nan], 1)), ValueError, "NaN at index 1"),
         (lambda: tc.WeightedRandomSampler([[1]], 1), ValueError, "shape"),
-        (lambda: tc.WeightedRandomSampler([0, 1], 2, False), ValueError, "1 are drawable"),
+        (lambda: list(tc.WeightedRandomSampler([0, 1], 2, False)), RuntimeError, "1 are drawable"),
     ],
 )
 def test_bad_arguments(call, error, text):

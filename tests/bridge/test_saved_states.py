@@ -3,9 +3,10 @@
 import json
 
 import pytest
+import torch
 
 import torch_compat as tc
-from tests.bridge.samplers import SAMPLERS
+from tests.bridge.samplers import SAMPLERS, order
 from tests.programs import ROOT
 
 MAKERS = SAMPLERS | {
@@ -24,11 +25,47 @@ GOES_ON_WITH = {
 }
 
 
+def holds_all_of(old, new):
+    return all(new[name] == old[name] for name in old.keys() - {"version", "checksum"})
+
+
 @pytest.mark.parametrize("name", SAVED)
 def test_version_1_opens_whole(name):
     iterator = iter(MAKERS[name]())
     iterator.load_state_dict(SAVED[name]["state"])
-    assert iterator.state_dict() == SAVED[name]["state"]
+    assert holds_all_of(SAVED[name]["state"], iterator.state_dict())
     # Independent weighted draws promise their distribution across releases, and not their values.
     for expected in SAVED[name].get("next", GOES_ON_WITH.get(name, [])):
         assert next(iterator) == expected
+
+
+def generator():
+    return torch.Generator().manual_seed(5)
+
+
+SEEDINGS = {
+    "unseeded": lambda: tc.RandomSampler(range(53)),
+    "generator": lambda: tc.SubsetRandomSampler(range(100, 153), generator()),
+    "generator, sharded": lambda: tc.RandomSampler(range(53), generator=generator()).shard(2, 1),
+    "endless": lambda: tc.RandomSampler(range(53), seed=0).endless(),
+    "endless, unseeded": lambda: tc.RandomSampler(range(53)).endless(),
+    "float32 of wide range": lambda: tc.WeightedRandomSampler(
+        torch.logspace(-44, 0, 20), 20, False, seed=0
+    ),
+    "repeat": lambda: tc.RandomSampler(range(53), seed=0),
+}
+
+
+@pytest.mark.parametrize("file", ["states_v1_seeding.json", "states_v2.json"])
+def test_every_way_of_seeding_goes_on_with_the_same_items(file):
+    for name, saved in json.loads((ROOT / "tests/data" / file).read_text()).items():
+        iterator = iter(SEEDINGS[name]())
+        iterator.load_state_dict(saved["state"])
+        assert holds_all_of(saved["state"], iterator.state_dict())
+        assert [next(iterator) for _ in saved["next"]] == saved["next"], name
+
+
+def test_the_epochs_run_on_after_a_version_1_state():
+    sampler = SAMPLERS["shuffled"]()
+    iter(sampler).load_state_dict(SAVED["shuffled"]["state"])
+    assert [list(sampler), list(sampler)] == [order(SAMPLERS["shuffled"], e) for e in (3, 4)]

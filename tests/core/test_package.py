@@ -20,6 +20,9 @@ LAYERS = [
     "__init__",
 ]
 LAYER = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
+TORCH_LAYERS = ["_bridge", "_addressing", "_reading _trainers", "_datasets _functional _samplers"]
+TORCH_LAYERS += ["estimators", "__init__"]
+TORCH_LAYER = {name: number for number, names in enumerate(TORCH_LAYERS) for name in names.split()}
 
 
 def imports_of(path):
@@ -36,6 +39,15 @@ def test_imports_point_downwards(path):
         assert package not in ("torch", "torch_compat", "scipy")
         assert "_src" not in inner
         assert package != "jaxsample" or LAYER[inner[0]] <= LAYER[own]
+
+
+def test_imports_point_downwards_in_torch_compat():
+    paths = sorted(ROOT.glob("torch_compat/**/*.py"))
+    for path in paths:
+        own = path.relative_to(ROOT).parts[1].removesuffix(".py")
+        for package, *inner in imports_of(path):
+            assert package != "torch_compat" or TORCH_LAYER[inner[0]] <= TORCH_LAYER[own], path
+    assert {path.relative_to(ROOT).parts[1].removesuffix(".py") for path in paths} == {*TORCH_LAYER}
 
 
 def test_importing_starts_no_backend_and_calls_change_no_setting():

@@ -1,44 +1,89 @@
-"""The saved state of a pass: small, plain, versioned and checked."""
+"""The saved state of a pass: small, plain, versioned and checked. docs/state.md has the format."""
 
 import hashlib
 import json
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-VERSION = 1
+from torch_compat._addressing.epochs import Position
+
+VERSION = 2
 State = dict[str, Any]
+
+_COMMON: dict[str, type] = dict.fromkeys(["version", "seed", "epoch", "consumed", "checksum"], int)
+_NEW_IN_VERSION_2 = {"repeat": 0, "epoch_is_set": False, "generator": {}}
+
+
+class Checkpoint(NamedTuple):
+    """What a state holds, besides the fields that describe the sampler."""
+
+    seed: int
+    position: Position
+    epoch_is_set: bool
+    generator: dict[str, Any]
+
+
+def write(checkpoint: Checkpoint, description: State) -> State:
+    fields = checkpoint._asdict() | checkpoint.position._asdict()
+    del fields["position"]
+    state = {"version": VERSION, **description, **fields}
+    return state | {"checksum": _checksum(state)}
+
+
+def read(state: State) -> Checkpoint:
+    """The checkpoint in a state of any version. Call `verify` before acting on it."""
+    if not isinstance(state, Mapping):
+        raise ValueError(f"a sampler state is a dict, got {type(state).__name__}")
+    if (version := state.get("version", VERSION)) not in range(1, VERSION + 1):
+        raise ValueError(f"the state has version {version!r}, but the newest known is {VERSION}")
+    _require(state, _types_in(version))
+    fields = {**state, **_NEW_IN_VERSION_2} if version == 1 else state
+    position = Position(*(fields[name] for name in Position._fields))
+    return Checkpoint(fields["seed"], position, fields["epoch_is_set"], fields["generator"])
+
+
+def verify(state: State, description: State, may_differ: Collection[str]) -> None:
+    """Refuse a state that is damaged, or that another configuration saved."""
+    for name, value in description.items():
+        if name in state and name not in may_differ and state[name] != value:
+            raise ValueError(
+                f"the state has {name} {state[name]!r}, but this sampler has {value!r}. A pass "
+                "goes on only with what it began with; to go on with anything else, use seek"
+            )
+    types = {name: type(value) for name, value in description.items()} | _types_in(state["version"])
+    _require(state, types)
+    if state["checksum"] != _checksum({name: state[name] for name in types if name != "checksum"}):
+        raise ValueError("the state is damaged: its checksum does not match its values")
 
 
 def digest(values: Any) -> str:
     """A short name for an array's values that no dtype, device or release changes."""
-    array = np.ascontiguousarray(values, "<f8") + 0.0  # the sum turns -0 into 0
-    return hashlib.sha256(array.data).hexdigest()[:16]
+    if getattr(values, "dtype", None) == np.dtype(object):
+        data = json.dumps(values.tolist(), default=_plain_form).encode()
+    else:
+        data = (np.ascontiguousarray(values, "<f8") + 0.0).data  # the sum turns -0 into 0
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
-def seal(fields: State) -> State:
-    state = {"version": VERSION, **fields}
-    return state | {"checksum": _checksum(state)}
+def _plain_form(key: Any) -> Any:
+    """Not the key's repr, which may hold a memory address."""
+    return key.tolist() if hasattr(key, "tolist") else type(key).__name__
 
 
-def verify(state: Any, own: State, configuration: State) -> None:
-    """Refuse a state that is damaged or from another configuration. `own` shows its fields."""
-    if not isinstance(state, Mapping):
-        raise ValueError(f"a sampler state is a dict, got {type(state).__name__}")
-    for name, value in {"version": VERSION, **configuration}.items():
-        if name in state and state[name] != value:
-            raise ValueError(
-                f"the state has {name} {state[name]!r}, but this sampler has {value!r}"
-            )
-    for name, value in own.items():
+def _types_in(version: int) -> dict[str, type]:
+    new = {name: type(value) for name, value in _NEW_IN_VERSION_2.items()}
+    return _COMMON if version == 1 else _COMMON | new
+
+
+def _require(state: State, types: dict[str, type]) -> None:
+    for name, kind in types.items():
         if name not in state:
             raise ValueError(f"the state is damaged: {name} is missing")
-        if type(state[name]) is not type(value):
-            raise ValueError(f"the state is damaged: {name} is not of type {type(value).__name__}")
-    if state["checksum"] != _checksum({name: state[name] for name in own if name != "checksum"}):
-        raise ValueError("the state is damaged: its checksum does not match its values")
+        if type(state[name]) is not kind:
+            raise ValueError(f"the state is damaged: {name} is not of type {kind.__name__}")
 
 
 def _checksum(state: State) -> int:

@@ -1,4 +1,4 @@
-"""Every crossing between torch and JAX. Only the private clients' import is in `_runtime`."""
+"""Every crossing between torch and JAX. Only the private clients' import is in `runtime`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +25,7 @@ def to_jax(tensor: torch.Tensor, *, copy: bool = True) -> Array:
         copy: Give the array its own memory. With `False` a contiguous tensor is shared, and you
             must not write to it while the array, or anything computed from it, is in use.
     """
-    plain = _narrow(_plain(tensor)).contiguous()
+    plain = _row_major(_narrow(_plain(tensor)))
     if copy and plain.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr():
         plain = plain.clone()
     return jax.dlpack.from_dlpack(plain)
@@ -71,7 +71,7 @@ def _call_jax(function: Callable[..., Any], arguments: Any) -> Any:
             and leaf.device == device
             and leaf.itemsize < 8
         ):
-            return adopt(_plain(leaf).contiguous(), place)
+            return adopt(_row_major(_plain(leaf)), place)
         return to_host(leaf)
 
     def back(array: Array) -> torch.Tensor:
@@ -110,6 +110,11 @@ def to_host(values: Any) -> Any:
     values = _stacked(values)
     if not isinstance(values, torch.Tensor):
         return values
+    if torch.func.debug_unwrap(values) is not values:
+        raise RuntimeError(
+            "a sampler cannot be made or read inside torch.vmap or torch.func: draw with "
+            "torch_compat.multinomial there, or step many chains with jaxsample.transition"
+        )
     plain = _plain(values).cpu()
     if plain.dtype == torch.bfloat16:  # which NumPy's DLPack does not know
         return np.from_dlpack(plain.view(torch.int16)).view(jnp.bfloat16)
@@ -127,6 +132,11 @@ def _stacked(values: Any) -> Any:
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     """DLPack refuses autograd history, and ignores a view's pending negation or conjugation."""
     return tensor.detach().resolve_conj().resolve_neg()
+
+
+def _row_major(tensor: torch.Tensor) -> torch.Tensor:
+    """`contiguous` alone keeps any stride on an axis of size 1, which JAX reads as a layout."""
+    return tensor.contiguous().view(-1).view(tensor.shape)
 
 
 _NARROWER = {

@@ -17,12 +17,18 @@ from jaxlib import _jax, xla_client
 _threads_are_lost = False
 
 
+def can_compute() -> bool:
+    """False in a process that was forked after JAX had run, where XLA would hang."""
+    return not _threads_are_lost
+
+
 def private_device(gpu: int | None = None) -> Any:
     """The CUDA device with this index if JAX has its CUDA plugin, and otherwise the CPU."""
     if _threads_are_lost:
         raise RuntimeError(
             "torch_compat cannot compute in a process that was forked after JAX had run, as XLA "
-            "would hang. Sample in the main process, or start workers with 'spawn' or 'forkserver'."
+            "would hang. Sample in the main process, or start workers with 'spawn' or "
+            "'forkserver'. Only multinomial and SequentialSampler work here."
         )
     return _start(gpu)
 

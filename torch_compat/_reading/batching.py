@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -11,6 +11,11 @@ from torch_compat._bridge.dlpack import to_indices
 from torch_compat._reading.reader import Reader
 
 Convert = Callable[[np.ndarray], Any]
+
+_NOT_AN_INDEX = (
+    "an Item is not an index: a dataset reads item.index. To pass it through subsets and "
+    "concatenations, use torch_compat's Subset, ConcatDataset and random_split"
+)
 
 
 class Item(NamedTuple):
@@ -26,22 +31,30 @@ class Item(NamedTuple):
     settings: dict[str, Any]
     seed: Any
 
+    def __index__(self) -> NoReturn:
+        raise TypeError(_NOT_AN_INDEX)
+
+    def __lt__(self, other: Any) -> bool:
+        if isinstance(other, int):  # the first thing that torch's ConcatDataset does with it
+            raise TypeError(_NOT_AN_INDEX)
+        return tuple.__lt__(self, other)
+
 
 @dataclasses.dataclass(frozen=True)
 class Batching:
     size: int
     drop_last: bool
-    tensors: bool
-    settings: Mapping[str, _settings.Setting]
-    settings_every: int
-    item_seeds: bool
+    tensors: bool = False
+    settings: Mapping[str, _settings.Setting] = dataclasses.field(default_factory=dict)
+    settings_every: int = 1
+    item_seeds: bool = False
 
     def count(self, items: int) -> int:
         return items // self.size if self.drop_last else -(-items // self.size)
 
     def as_lists(self) -> "Batching":
         """For Accelerate, which pads batches as lists. A list indexes a tensor just as well."""
-        if self.settings or self.item_seeds:
+        if self.tensors and (self.settings or self.item_seeds):
             raise TypeError("Accelerate cannot deal out tensor batches with settings or seeds")
         return dataclasses.replace(self, tensors=False)
 
@@ -63,6 +76,8 @@ class Batching:
 
     def _cut(self, items: np.ndarray, convert: Convert) -> list[Any]:
         if self.tensors:
+            if items.dtype == object:
+                raise TypeError("only integer indices make a tensor")
             return list(to_indices(items).split(self.size))
         as_list: Any = np.ndarray.tolist if items.ndim == 1 else convert
         return [

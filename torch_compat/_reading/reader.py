@@ -1,5 +1,6 @@
 """Reading a stream into NumPy arrays, a chunk at a time."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from jaxsample._bits import Purpose, Seed
 from jaxsample._mesh import compiled
 from jaxsample._wide import Wide
 from jaxsample.streams import Stream, _settings
-from jaxsample.streams._base import MAX_EPOCH
+from jaxsample.streams._base import MAX_EPOCH, read_seed
 from torch_compat._bridge.runtime import on_cpu
 
 Kernel = Callable[[Any, tuple[Seed, Any], Wide], Any]
@@ -42,16 +43,25 @@ class Reader:
     """
 
     def __init__(
-        self, stream: Stream, epoch: int, stride: int, endless: bool, chunking: Chunking
+        self, stream: Stream, seed: int, epoch: int, stride: int, endless: bool, chunking: Chunking
     ) -> None:
-        self._length, self._stride, self._endless = stream.length, stride, endless
-        self._epoch, self._chunking = 0 if endless else epoch, chunking
+        self._host_stream, self._length = stream._with(_seed=read_seed(seed)), stream.length
+        self._stride, self.is_endless, self._chunking = stride, endless, chunking
+        self._series, self._epoch = (epoch, 0) if endless else (0, epoch)
         self._opened: tuple[int, Any] = -1, None
         self._ahead: dict[tuple[Kernel, int], Any] = {}
+
+    @functools.cached_property
+    def _stream(self) -> Stream:
+        stream = self._host_stream
         with on_cpu():
-            if endless and epoch:
-                stream = stream._with(_seed=_series_seed(stream._seed, np.uint32(epoch)))
-            self._stream = jax.device_put(stream)
+            if self._series:
+                stream = stream._with(_seed=_series_seed(stream._seed, np.uint32(self._series)))
+            return jax.device_put(stream)
+
+    def positions(self, first: int, count: int) -> np.ndarray:
+        positions = np.arange(first, first + count * self._stride, self._stride)
+        return positions if positions[-1] < self._length else positions % self._length
 
     def indices(self, first: int, count: int) -> np.ndarray:
         return self.read(_indices, first, count)
@@ -80,7 +90,7 @@ class Reader:
             lap, position = divmod(first, self._length)
             run = min(count, self._run_from(position))
             with on_cpu():
-                opened = self._open(lap if self._endless else self._epoch)
+                opened = self._open(lap if self.is_endless else self._epoch)
                 chunk = self._ahead.pop((kernel, first), None)
                 if chunk is None:
                     words = _words(position, self._stride, run)

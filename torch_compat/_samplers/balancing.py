@@ -11,13 +11,16 @@ from jax import Array
 from jaxsample import streams
 from jaxsample._wide import Wide
 from jaxsample.streams._balanced import number_classes
+from torch_compat._addressing.seeds import SeedLike
+from torch_compat._addressing.shards import ShardSpec
 from torch_compat._addressing.state import digest
 from torch_compat._bridge.dlpack import to_host
-from torch_compat._reading.reader import Chunking, Reader
-from torch_compat._samplers.base import BatchSampler, Sampler
+from torch_compat._reading.orders import BatchOrder, Order, build_on_host
+from torch_compat._reading.reader import Reader
+from torch_compat._samplers.fixed import FixedSampler
 
 
-class BalancedSampler(Sampler):
+class BalancedSampler(FixedSampler[int]):
     """Classes in proportion to `count ** (1 / temperature)`: see `js.streams.Balanced`.
 
     Examples:
@@ -33,19 +36,24 @@ class BalancedSampler(Sampler):
         generator: torch.Generator | None = None,
         *,
         temperature: float = math.inf,
-        seed: Any = None,
+        seed: SeedLike | None = None,
     ) -> None:
-        super().__init__(generator, seed)
-        classes = number_classes(labels)
-        self._define(
-            lambda: streams.Balanced(0, classes, num_samples, temperature=temperature),
+        self._take_seed(generator, seed)
+        stream, classes = None, np.empty(0)
+        if not _is_empty_split(labels, num_samples):
+            classes = number_classes(labels)
+            stream = build_on_host(
+                lambda: streams.Balanced(0, classes, num_samples, temperature=temperature)
+            )
+        self._fixed = Order(
+            stream,
             sampler="BalancedSampler",
             labels=digest(classes),
             temperature=str(float(temperature)),
         )
 
 
-class MixtureSampler(Sampler):
+class MixtureSampler(FixedSampler[int]):
     """Indices into a `ConcatDataset` in given proportions: see `js.streams.Mixture`.
 
     `sources` is the `ConcatDataset` itself, its datasets, or their sizes.
@@ -58,32 +66,31 @@ class MixtureSampler(Sampler):
         num_samples: int | None = None,
         generator: torch.Generator | None = None,
         *,
-        seed: Any = None,
+        seed: SeedLike | None = None,
     ) -> None:
-        super().__init__(generator, seed)
+        self._take_seed(generator, seed)
         parts = getattr(sources, "datasets", sources)
         sizes = [len(x) if isinstance(x, Sized) and getattr(x, "ndim", 1) > 0 else x for x in parts]
-        self._define(
-            lambda: streams.Mixture(0, sizes, to_host(proportions), num_samples),
+        stream = None
+        if any(sizes) or num_samples is not None:
+            stream = build_on_host(
+                lambda: streams.Mixture(0, sizes, to_host(proportions), num_samples)
+            )
+        self._fixed = Order(
+            stream,
             sampler="MixtureSampler",
+            sizes=digest(list(map(int, sizes))),
+            proportions=digest(np.asarray(to_host(proportions), np.float64)),
         )
-        self._configuration |= {
-            "sizes": digest(list(map(int, sizes))),
-            "proportions": digest(to_host(proportions)),
-        }
 
 
-class _WholeBatches(Sampler):
+class _WholeBatches(FixedSampler[list[int]]):
     """A sampler for `DataLoader(batch_sampler=...)`, whose every item is a list of indices.
 
     Ranks get whole batches, and `len`, `seek` and the saved state all count batches.
     """
 
     batch_size = None  # tells Accelerate that sizes may vary
-
-    def _chunk_batches_of(self, size: int) -> None:
-        """About as many indices in a chunk as other samplers have."""
-        self._chunking = Chunking(max(Chunking().piece // size, 1))
 
     @property
     def sampler(self) -> Self:
@@ -102,20 +109,25 @@ class BalancedBatchSampler(_WholeBatches):
         num_batches: int | None = None,
         generator: torch.Generator | None = None,
         *,
-        seed: Any = None,
+        seed: SeedLike | None = None,
     ) -> None:
-        super().__init__(generator, seed)
-        classes = number_classes(labels)
-        self._define(
-            lambda: streams.BalancedBatches(0, classes, classes_per_batch, per_class, num_batches),
+        self._take_seed(generator, seed)
+        stream, classes = None, np.empty(0)
+        if not _is_empty_split(labels, num_batches):
+            classes = number_classes(labels)
+            stream = build_on_host(
+                lambda: streams.BalancedBatches(
+                    0, classes, classes_per_batch, per_class, num_batches
+                )
+            )
+        self._fixed = BatchOrder(
+            stream,
+            int(classes_per_batch) * int(per_class),
             sampler="BalancedBatchSampler",
             labels=digest(classes),
+            classes_per_batch=int(classes_per_batch),
+            per_class=int(per_class),
         )
-        self._configuration |= {
-            "classes_per_batch": int(classes_per_batch),
-            "per_class": int(per_class),
-        }
-        self._chunk_batches_of(int(classes_per_batch) * int(per_class))
 
 
 class BucketBatchSampler(_WholeBatches):
@@ -129,8 +141,6 @@ class BucketBatchSampler(_WholeBatches):
         [[0, 2], [1], [3]]
     """
 
-    _order: streams.Bucketed
-
     def __init__(
         self,
         lengths: Any,
@@ -139,42 +149,69 @@ class BucketBatchSampler(_WholeBatches):
         *,
         num_buckets: int = 16,
         max_batch_size: int | None = None,
-        seed: Any = None,
+        seed: SeedLike | None = None,
     ) -> None:
-        super().__init__(generator, seed)
+        self._take_seed(generator, seed)
         lengths = to_host(lengths)
-        self._define(
-            lambda: streams.Bucketed(
-                0, lengths, max_tokens, num_buckets=num_buckets, max_batch_size=max_batch_size
-            ),
+        stream: Any = None
+        if not _is_empty_split(lengths, None):
+            stream = build_on_host(
+                lambda: streams.Bucketed(
+                    0, lengths, max_tokens, num_buckets=num_buckets, max_batch_size=max_batch_size
+                )
+            )
+        self._shapes = stream.shapes if stream else ()
+        self._fixed = _BucketOrder(
+            stream,
+            max((size for size, _ in self.shapes), default=1),
             sampler="BucketBatchSampler",
+            lengths=digest(np.asarray(lengths, np.float64)),
+            shapes=digest(self.shapes),
         )
-        self._configuration |= {"lengths": digest(lengths), "shapes": digest(self.shapes)}
-        self._chunk_batches_of(max(size for size, _ in self.shapes))
 
     @property
     def shapes(self) -> tuple[tuple[int, int], ...]:
         """Each bucket's (batch size, padded length). Pad to these, and few shapes compile."""
-        return self._order.shapes
+        return self._shapes
 
-    def _read(self, reader: Reader, first: int, count: int) -> np.ndarray:
-        last, (replicas, rank, pad, _) = self._order.length - 1, self._share
-        if self._is_endless or not pad or first + (count - 1) * replicas < last:
+
+class _BucketOrder(BatchOrder):
+    """Rows of indices, in which -1 fills the slots that a batch leaves empty."""
+
+    is_ragged = True
+
+    def read(self, reader: Reader, first: int, count: int, shard: ShardSpec) -> np.ndarray:
+        slots = self._own_slots_of_last(reader, first, count, shard)
+        if slots is None:
             return reader.read(_filled, first, count)
-        (items,) = reader.read(_filled, last, 1)  # which has no padding, being one of the largest
-        own = first + (count - 1) * replicas
-        piece = items[(own - last) % len(items) :: replicas - (last - (own - rank))]
+        piece = reader.read(_filled, self.length - 1, 1)[0, slots]
         rows = [reader.read(_filled, first, count - 1)] if count > 1 else []
-        return np.vstack([*rows, np.pad(piece, (0, len(items) - len(piece)), constant_values=-1)])
+        return np.vstack([*rows, np.pad(piece, (0, self.width - len(piece)), constant_values=-1)])
 
-    def batched(self, batch_size: int, drop_last: bool = False, **options: Any) -> BatchSampler:
-        """Lists of batches, as for gradient accumulation."""
-        if options.get("tensors"):
-            raise TypeError("batches of different sizes do not make a tensor")
-        return super().batched(batch_size, drop_last, **options)
-
-    def _as_python(self, items: np.ndarray) -> list[Any]:
+    def as_python(self, items: np.ndarray) -> list[Any]:
         return [row[row >= 0].tolist() for row in items]
+
+    def places(self, reader: Reader, first: int, count: int, shard: ShardSpec) -> np.ndarray:
+        places = super().places(reader, first, count, shard).reshape(count, self.width)
+        if not count:
+            return places.ravel()
+        if (slots := self._own_slots_of_last(reader, first, count, shard)) is not None:
+            places[-1, : len(slots)] = (self.length - 1) * self.width + slots
+        return places[self.read(reader, first, count, shard) >= 0]
+
+    def _own_slots_of_last(
+        self, reader: Reader, first: int, count: int, shard: ShardSpec
+    ) -> np.ndarray | None:
+        """This rank's piece of the epoch's last batch, which has no empty slot, if it is due."""
+        last, own = self.length - 1, first + (count - 1) * shard.replicas
+        if reader.is_endless or not shard.pad or own < last:
+            return None
+        sharers = shard.replicas - (last - (own - shard.rank))
+        return np.arange((own - last) % self.width, self.width, sharers)
+
+
+def _is_empty_split(items: Any, length: int | None) -> bool:
+    return length is None and getattr(items, "ndim", 1) == 1 and not len(items)
 
 
 def _filled(stream: streams.Bucketed, opened: Any, position: Wide) -> Array:

@@ -1,23 +1,45 @@
-"""torch's own samplers, with torch's own arguments."""
+"""torch's sequential and shuffling samplers, with torch's own arguments and attributes."""
 
 from collections.abc import Sized
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch.utils import data
 
 from jaxsample import streams
-from jaxsample._inputs import read_array, read_count
-from jaxsample._wide import Wide, to_int
-from jaxsample.streams._base import MAX_LENGTH
-from torch_compat._addressing.state import digest
-from torch_compat._bridge.dlpack import to_host
-from torch_compat._reading.reader import Reader
-from torch_compat._samplers.base import Sampler
+from jaxsample._inputs import read_count
+from jaxsample.streams._basic import MAX_SIZE
+from torch_compat._addressing.seeds import SeedLike
+from torch_compat._reading.orders import ListedOrder, Order, read_keys
+from torch_compat._samplers.base import BuiltInSampler, read_flag, read_length
 
 
-class RandomSampler(Sampler):
+class SequentialSampler(BuiltInSampler[int], data.SequentialSampler):
+    """The indices in order. Its `shard` does not pad unless asked to, as suits evaluation.
+
+    Examples:
+        >>> list(tc.SequentialSampler(range(5)).shard(2, 1))
+        [1, 3]
+    """
+
+    seed, _is_seeded = 0, True  # for settings and item seeds
+    _is_random = _pads_by_default = False
+    _changing_fields = "size", "length"
+
+    def __init__(self, data_source: Sized) -> None:
+        self.data_source = data_source
+
+    def _length(self) -> int:
+        return len(self.data_source)
+
+    def _order(self) -> Order:
+        size = self._length()
+        stream = streams.Sequential(size) if size else None
+        return Order(stream, sampler="SequentialSampler", size=size)
+
+
+class RandomSampler(BuiltInSampler[int]):
     """Shuffled or, with `replacement`, uniform indices, in O(1) memory for up to 2**44 items.
 
     As in torch, `num_samples` above the size chains shuffles, and each pass reads the size anew.
@@ -27,6 +49,13 @@ class RandomSampler(Sampler):
         [0, 1, 2, 3, 4]
     """
 
+    _changing_fields = "size", "length"
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        is_unseeded = bool(arguments or options) and options.get("seed") is None
+        kind: Any = UnseededRandomSampler if cls is RandomSampler and is_unseeded else cls
+        return super().__new__(kind)
+
     def __init__(
         self,
         data_source: Sized,
@@ -34,174 +63,69 @@ class RandomSampler(Sampler):
         num_samples: int | None = None,
         generator: torch.Generator | None = None,
         *,
-        seed: Any = None,
+        seed: SeedLike | None = None,
     ) -> None:
-        super().__init__(generator, seed)
-        self.data_source, self._replacement = data_source, _read_flag(replacement, "replacement")
-        self._length = None if num_samples is None else _read_length(num_samples)
-        self._size = -1
-        self._stream()
+        self._take_seed(generator, seed)
+        self.data_source, self.replacement = data_source, read_flag(replacement, "replacement")
+        self._num_samples = None if num_samples is None else read_length(num_samples)
+        if not self.num_samples:
+            raise ValueError("data_source is empty")
+        if num_samples is None:
+            read_count(len(data_source), "size", 0, MAX_SIZE)
 
     @property
-    def replacement(self) -> bool:
-        return self._replacement
+    def num_samples(self) -> int:
+        return len(self.data_source) if self._num_samples is None else self._num_samples
 
-    def _stream(self) -> streams.Stream:
-        if (size := _size_of(self.data_source, "data_source")) != self._size:
-            kind = streams.Uniform if self.replacement else streams.Shuffled
-            self._define(
-                lambda: kind(0, size, self._length),
-                sampler="RandomSampler",
-                size=size,
-                replacement=self.replacement,
-            )
-            self._size = size
-        return self._order
+    @num_samples.setter
+    def num_samples(self, count: int) -> None:
+        self._num_samples = read_length(count)
 
+    def _length(self) -> int:
+        return self.num_samples
 
-class SubsetRandomSampler(Sampler):
-    """The integers in `indices`, shuffled."""
-
-    def __init__(
-        self, indices: Any, generator: torch.Generator | None = None, *, seed: Any = None
-    ) -> None:
-        super().__init__(generator, seed)
-        size = _size_of(indices, "indices")
-        array = np.asarray(read_array(to_host(indices)))
-        if array.ndim != 1 or array.dtype.kind not in "iu" or array.max() >= 2**63:
-            raise TypeError(
-                f"indices must be a vector of int64, got {array.dtype}{list(array.shape)}"
-            )
-        self._indices = array.astype(np.int64)
-        self._define(
-            lambda: streams.Shuffled(0, size),
-            sampler="SubsetRandomSampler",
-            indices=digest(self._indices),
-        )
-
-    @property
-    def indices(self) -> np.ndarray:
-        """Read-only: for other indices, make another sampler."""
-        return _read_only(self._indices)
-
-    def _read(self, reader: Reader, first: int, count: int) -> np.ndarray:
-        return self._indices[reader.indices(first, count)]
+    def _order(self) -> Order:
+        size, length, replacement = len(self.data_source), self._length(), bool(self.replacement)
+        if length and not size:
+            raise ValueError("data_source is empty")
+        kind = streams.Uniform if replacement else streams.Shuffled
+        stream = kind(0, size, length) if length else None
+        return Order(stream, sampler="RandomSampler", size=size, replacement=replacement)
 
 
-class WeightedRandomSampler(Sampler):
-    """`num_samples` exact weighted draws an epoch, from up to 2**29 weights of any scale.
+class UnseededRandomSampler(RandomSampler, data.RandomSampler):
+    """Trainers replace torch's `RandomSampler` with one that all ranks agree on, and so this."""
 
-    Examples:
-        >>> list(tc.WeightedRandomSampler([0, 1, 0], 3, seed=0))
-        [1, 1, 1]
-    """
+
+class SubsetRandomSampler(BuiltInSampler[Any]):
+    """The items of `indices`, shuffled. Each pass reads them anew."""
+
+    _changing_fields = "indices", "length"
+    _cached: ListedOrder | None = None
+    _cached_from: Any = None
 
     def __init__(
         self,
-        weights: Any,
-        num_samples: int,
-        replacement: bool = True,
+        indices: Any,
         generator: torch.Generator | None = None,
         *,
-        seed: Any = None,
+        seed: SeedLike | None = None,
     ) -> None:
-        super().__init__(generator, seed)
-        self._weights = np.array(read_array(to_host(weights)))
-        length, replace = _read_length(num_samples), _read_flag(replacement, "replacement")
-        self._define(
-            lambda: streams.Weighted(0, length, weights=self._weights, replace=replace),
-            sampler="WeightedRandomSampler",
-            replacement=replace,
-        )
-        self._configuration |= {"size": len(self._weights), "weights": digest(self._weights)}
+        self._take_seed(generator, seed)
+        self.indices = indices
 
-    @property
-    def replacement(self) -> bool:
-        return self._configuration["replacement"]
+    def _length(self) -> int:
+        return len(self.indices)
 
-    @property
-    def weights(self) -> np.ndarray:
-        """Read-only: for other weights, make another sampler."""
-        return _read_only(self._weights)
-
-
-class DistributedSampler(Sampler, data.DistributedSampler):  # type: ignore[override]
-    """One rank's share of a shuffled or sequential order.
-
-    Shuffled, it equals `RandomSampler(dataset, seed=seed).shard(num_replicas, rank)`. Ranks are
-    evened out by dropping the tail with `drop_last`, or else by repeating the first items;
-    with `pad=False`, they yield each item exactly once between them.
-    """
-
-    def __init__(
-        self,
-        dataset: Sized,
-        num_replicas: int | None = None,
-        rank: int | None = None,
-        shuffle: bool = True,
-        seed: Any = 0,
-        drop_last: bool = False,
-        *,
-        pad: bool = True,
-    ) -> None:
-        super().__init__(None, seed)
-        size, self._shuffle = _size_of(dataset, "dataset"), bool(shuffle)
-        self._dataset = dataset
-        self._define(
-            lambda: streams.Shuffled(0, size) if shuffle else streams.Sequential(size),
-            sampler="DistributedSampler",
-            size=size,
-            shuffle=self._shuffle,
-        )
-        self._take_share(num_replicas, rank, pad, bool(drop_last))
-
-    @property
-    def dataset(self) -> Sized:  # type: ignore[override]
-        return self._dataset
-
-    @property
-    def shuffle(self) -> bool:  # type: ignore[override]
-        return self._shuffle
-
-    @property
-    def drop_last(self) -> bool:  # type: ignore[override]
-        return self._share.drop
-
-    @property
-    def total_size(self) -> int:  # type: ignore[override]
-        """What all ranks together yield in an epoch."""
-        is_even = self._share.pad or self._share.drop
-        return self.num_samples * self.num_replicas if is_even else self._order.length
-
-
-class StreamSampler(Sampler):
-    """Any `js.streams.Stream`, such as one of your own, with the stream's seed.
-
-    A saved state must agree with the stream's class, length and seed, and with `name`. Put
-    whatever else defines the order into `name`. The indices of `Bucketed` number its batches: for
-    their items, use `BucketBatchSampler`.
-    """
-
-    def __init__(self, stream: streams.Stream, *, name: str = "") -> None:
-        super().__init__(None, to_int(Wide(*stream._seed)))
-        self._define(lambda: stream, sampler=type(stream).__name__, name=str(name))
-
-
-def _size_of(items: Sized, name: str) -> int:
-    if not (size := len(items)):
-        raise ValueError(f"{name} is empty")
-    return size
-
-
-def _read_length(num_samples: int) -> int:
-    return read_count(num_samples, "num_samples", 1, MAX_LENGTH)
-
-
-def _read_flag(value: bool, name: str) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False, got {value!r}")
-    return bool(value)
-
-
-def _read_only(array: np.ndarray) -> np.ndarray:
-    return np.broadcast_to(array, array.shape)
+    def _order(self) -> Order:
+        # Comparing a list of integers takes far less time than converting it.
+        indices, cached = self.indices, self._cached
+        is_plain = type(indices) in (list, tuple, range) and indices and type(indices[0]) is int
+        if cached and is_plain and indices == self._cached_from:
+            return cached
+        keys = read_keys(indices)
+        if not cached or keys.dtype == object or not np.array_equal(keys, cached.items):
+            stream = streams.Shuffled(0, len(keys)) if len(keys) else None
+            cached = ListedOrder(keys, stream, sampler="SubsetRandomSampler", indices=keys)
+        self._cached, self._cached_from = cached, indices[:] if is_plain else None
+        return cached

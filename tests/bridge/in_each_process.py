@@ -1,0 +1,23 @@
+"""Run alone or under torchrun: goes through the scripts and recipes, and writes what it saw."""
+
+import json
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+
+import torch_compat as tc
+from tests.bridge import recipes, scripts
+
+if __name__ == "__main__":
+    root = Path(sys.argv[1])
+    warnings.filterwarnings("error", "torch_compat does not recognise")
+    if scripts.WORLD > 1:
+        torch.distributed.init_process_group("gloo")
+    results = {
+        "torch": scripts.outcomes(torch.utils.data, root),
+        "ours": scripts.outcomes(tc, root),
+        "recipes": recipes.outcomes(root),
+    }
+    (root / f"{scripts.RANK}.json").write_text(json.dumps(results))

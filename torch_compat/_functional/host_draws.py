@@ -1,0 +1,49 @@
+"""`multinomial` without JAX, in float64: for small input, and in forked workers.
+
+Each float64 prefix sum is off by at most 2**-53 of the total from the one before it plus the
+item, and the uniforms have 53 bits. That is inside the promise of exactness.
+"""
+
+import numpy as np
+import torch
+
+from jaxsample import _race
+from jaxsample._checks import Fault, enforce
+from jaxsample._reading import read_rows
+from jaxsample._weights import Weights
+from torch_compat._bridge.dlpack import to_host
+
+
+def draw_on_host(
+    input: torch.Tensor, key: torch.Tensor, count: int, is_distinct: bool, allow_short: bool
+) -> torch.Tensor:
+    weights = np.ascontiguousarray(read_rows(to_host(input), None)[0], np.float64)
+    if is_distinct:
+        _race.require_room(count, weights.shape[-1])
+    peaks = weights.max(-1, keepdims=True)
+    fault = _worst_fault(weights, peaks, count if is_distinct and not allow_short else 1)
+    enforce((None, fault), True, lambda fault: _race.locate(Weights(weights), count, fault))
+    # NumPy's generator, as torch's keeps only 32 bits of a seed.
+    random = np.random.default_rng(key.tolist())
+    if is_distinct:
+        with np.errstate(divide="ignore"):
+            scores = np.log(weights) + random.gumbel(size=weights.shape)
+        indices = torch.from_numpy(scores).topk(count).indices
+    else:
+        sums = np.cumsum(weights / peaks, -1)
+        points = random.random((*weights.shape[:-1], count)) * sums[..., -1:]
+        indices = torch.searchsorted(torch.from_numpy(sums), torch.from_numpy(points), right=True)
+    return indices.to(input.device)
+
+
+def _worst_fault(weights: np.ndarray, peaks: np.ndarray, needed: int) -> Fault:
+    if np.isnan(highest := peaks.max(initial=0)):
+        return Fault.NAN_WEIGHT
+    if highest == np.inf:
+        return Fault.INFINITE_WEIGHT
+    if weights.min(initial=0) < 0:
+        return Fault.NEGATIVE_WEIGHT
+    if not peaks.all():
+        return Fault.ZERO_WEIGHTS
+    is_short = needed > 1 and (np.count_nonzero(weights, axis=-1) < needed).any()
+    return Fault.TOO_FEW if is_short else Fault.NONE

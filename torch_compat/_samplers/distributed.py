@@ -1,0 +1,94 @@
+"""torch's `DistributedSampler`, with the attributes that its subclasses read and assign."""
+
+import operator
+from typing import Any
+
+from torch.utils import data
+
+from jaxsample import streams
+from jaxsample._inputs import read_count
+from jaxsample.streams._base import MAX_EPOCH
+from jaxsample.streams._basic import MAX_SIZE
+from torch_compat._addressing import seeds
+from torch_compat._addressing.seeds import SeedLike
+from torch_compat._addressing.shards import ShardSpec
+from torch_compat._reading.orders import Order
+from torch_compat._samplers.base import BuiltInSampler, T
+
+
+class DistributedSampler(BuiltInSampler[T], data.DistributedSampler):
+    """One rank's share of a shuffled or sequential order.
+
+    Ranks are evened out by dropping the tail with `drop_last`, or else by repeating the first
+    items; with `pad=False`, they yield each item exactly once between them.
+
+    Without `seed=` it has the seed 0 and, like torch's, stays in epoch 0 until `set_epoch`.
+    With it, it equals `RandomSampler(dataset, seed=seed).shard(num_replicas, rank)`.
+    """
+
+    dataset: Any
+    _is_seeded = _is_sharded = _pad = True
+    _changing_fields = "size", "length"
+
+    def __init__(
+        self,
+        dataset: Any,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        seed: SeedLike | None = None,
+        drop_last: bool = False,
+        *,
+        pad: bool = True,
+    ) -> None:
+        shard = ShardSpec.read(num_replicas, rank, pad, drop_last)
+        self.num_replicas, self.rank, self._pad, self.drop_last = shard
+        self.dataset, self.shuffle = dataset, shuffle
+        self.seed = 0 if seed is None else seed if type(seed) is int else seeds.as_integer(seed)
+        self._epochs.is_set = seed is None
+        read_count(len(dataset), "size", 0, MAX_SIZE)
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(operator.index(epoch) % (MAX_EPOCH + 1))  # torch's takes any integer
+
+    @property
+    def epoch(self) -> int:
+        return self._epochs.upcoming.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        DistributedSampler.set_epoch(self, epoch)
+
+    @property
+    def total_size(self) -> int:
+        """What all ranks together yield in an epoch. If assigned, the order is cut or repeated."""
+        own = vars(self).get("total_size")
+        return self._shard().total(self._length()) if own is None else own
+
+    @total_size.setter
+    def total_size(self, count: int) -> None:
+        vars(self)["total_size"] = count
+
+    @property
+    def _is_random(self) -> bool:  # type: ignore[override]
+        return bool(self.shuffle)
+
+    def __len__(self) -> int:
+        return super().__len__() if self._skipped() else self.num_samples
+
+    def _shard(self) -> ShardSpec:
+        if "total_size" in vars(self):
+            return ShardSpec(self.num_replicas, self.rank)
+        return ShardSpec(self.num_replicas, self.rank, self._pad, bool(self.drop_last))
+
+    def _length(self) -> int:
+        return self.total_size if "total_size" in vars(self) else len(self.dataset)
+
+    def _order(self) -> Order:
+        size, length, shuffle = len(self.dataset), self._length(), self._is_random
+        stream = None
+        if size:
+            stream = streams.Shuffled(0, size) if shuffle else streams.Sequential(size)
+        order = Order(stream, sampler="DistributedSampler", size=size, shuffle=shuffle)
+        order.length = length
+        return order

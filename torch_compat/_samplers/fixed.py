@@ -1,0 +1,33 @@
+"""Samplers whose order is settled when they are made."""
+
+from jaxsample import streams
+from jaxsample._wide import Wide, to_int
+from torch_compat._reading.orders import Order, build_on_host
+from torch_compat._samplers.base import Sampler, T
+
+
+class FixedSampler(Sampler[T]):
+    _fixed: Order
+
+    @property
+    def num_samples(self) -> int:
+        """The items in a whole epoch."""
+        return self._fixed.length
+
+    def _order(self) -> Order:
+        return self._fixed
+
+
+class StreamSampler(FixedSampler[int]):
+    """Any `js.streams.Stream`, such as one of your own, with the stream's seed.
+
+    A saved state must agree with the stream's class, length and seed, and with `name`. Put
+    whatever else defines the order into `name`. The indices of `Bucketed` number its batches: for
+    their items, use `BucketBatchSampler`.
+    """
+
+    def __init__(self, stream: streams.Stream, *, name: str = "") -> None:
+        self._take_seed(None, to_int(Wide(*stream._seed)))
+        self._is_random = type(stream) is not streams.Sequential
+        kind = type(stream).__name__
+        self._fixed = Order(build_on_host(lambda: stream), sampler=kind, name=str(name))

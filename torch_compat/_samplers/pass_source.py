@@ -1,0 +1,201 @@
+"""Starting, saving and restoring a pass, from a sampler's seed, epoch, shard and order."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from torch_compat._addressing import seeds, state
+from torch_compat._addressing.epochs import Epochs, Position
+from torch_compat._addressing.seeds import SeedLike
+from torch_compat._addressing.shards import ShardSpec
+from torch_compat._addressing.state import Checkpoint, State
+from torch_compat._reading.batching import Batching
+from torch_compat._reading.orders import Order
+from torch_compat._reading.passes import Pass
+from torch_compat._trainers import PassStart, meet_trainers
+
+_REPEATS_BEFORE_A_WARNING = 3  # a look at a batch, and then the real pass, are only two
+
+
+class PassSource:
+    """The private half of `Sampler`. It has class defaults, as subclasses may skip `__init__`."""
+
+    seed: Any = None
+    _is_seeded = _is_sharded = _is_endless = _is_live = False
+    _is_random = True
+    _changing_fields: Collection[str] = ()  # of a state: those that may change between passes
+    _seed_was_drawn = False
+    _latest: Pass | None = None
+    _same_starts: tuple[Any, int] = None, 0
+
+    # What each kind of sampler defines.
+
+    def _order(self) -> Order:
+        """The data as it is now."""
+        raise TypeError(f"{type(self).__name__} defines neither __iter__ nor __len__")
+
+    def _order_at(self, seed: int, position: Position) -> Order:
+        return self._order()
+
+    def _length(self) -> int:
+        return self._order().length
+
+    def _shard(self) -> ShardSpec:
+        return ShardSpec()
+
+    def _check_shard(self, shard: ShardSpec) -> None:
+        """Refuse a share that could never be read."""
+
+    def _fields_that_may_differ(self, checkpoint: Checkpoint) -> Collection[str]:
+        """Between a state from the middle of a pass and this sampler."""
+        return ()
+
+    # The seed.
+
+    def _take_seed(self, generator: torch.Generator | None, seed: SeedLike | None) -> None:
+        if seed is None:
+            # Only now, as Accelerate makes all ranks wait to agree on any `generator` it finds.
+            self.generator = generator
+        elif generator is None:
+            self.seed, self._is_seeded = seeds.as_integer(seed), True
+        else:
+            raise TypeError("pass seed= or generator=, not both")
+
+    def _own_generator(self) -> torch.Generator | None:
+        return None if self._is_seeded else getattr(self, "generator", None)
+
+    def _seed_for_shards(self) -> int:
+        return self.seed if self._is_seeded else self._drawn_seed
+
+    @functools.cached_property
+    def _drawn_seed(self) -> int:
+        if self._own_generator() is None:
+            raise ValueError(
+                "ranks must agree on one order: give the sampler the same seed= on each of them"
+            )
+        return seeds.draw(self._own_generator())
+
+    # The epoch.
+
+    @functools.cached_property
+    def _epochs(self) -> Epochs:
+        return Epochs(self._is_sharded, self._is_endless)
+
+    def _upcoming(self) -> Position:
+        latest, upcoming = self._latest, self._epochs.upcoming
+        return (
+            latest.position()
+            if self._is_endless and latest and latest.start is upcoming
+            else upcoming
+        )
+
+    def _skipped(self) -> int:
+        """The items before the `seek` of the coming or running pass."""
+        sought, latest = self._epochs.sought, self._latest
+        is_running = latest and latest.start is sought and latest.iterator and latest.iterator()
+        return sought.consumed if sought and (is_running or sought is self._epochs.upcoming) else 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        epochs = dataclasses.replace(self._epochs, upcoming=self._upcoming())
+        return vars(self) | {"_epochs": epochs, "_latest": None}
+
+    # What an iterator calls.
+
+    def _begin(self, batching: Batching | None, saved: State | None) -> Pass:
+        loaded = None if saved is None else self._open(saved, batching)
+        epochs = self._epochs
+        epochs.upcoming = self._upcoming()
+        facts = self._is_seeded, self._is_random, self._is_live, saved is not None
+        meet_trainers(start := PassStart(epochs, self._shard().replicas, *facts))
+        if batching and start.needs_lists:
+            batching = batching.as_lists()
+        if saved is not None and loaded:
+            current = dataclasses.replace(loaded, batching=batching)
+            self._restore(saved, current, start.state_is_stale)
+        if saved is None or start.state_is_stale:
+            current = self._next_pass(batching, seeds.draw)
+            epochs.begin()
+            self._warn_of_repeats(current)
+        self._latest = current
+        current.order.watch(current)
+        if not (current.units or current.is_endless):
+            self._finish(current)
+        return current
+
+    def _preview(self, batching: Batching | None) -> Pass:
+        """The next pass, without starting it."""
+        return self._next_pass(batching, seeds.peek)
+
+    def _renew(self, current: Pass) -> Pass:
+        """An endless pass reads its data anew at each lap."""
+        lap, offset = divmod(current.position().consumed, current.order.length)
+        is_new_lap = offset < current.unit * current.shard.replicas
+        order = self._order() if is_new_lap else current.order
+        if order is current.order or order.description == current.order.description:
+            return current
+        start = current.start._replace(consumed=lap * order.length + offset)
+        renewed = dataclasses.replace(current, order=order, start=start)
+        if self._latest is current and self._epochs.upcoming is current.start:
+            self._latest, self._epochs.upcoming = renewed, start
+        return renewed
+
+    def _finish(self, current: Pass) -> None:
+        self._epochs.finish(current.start)
+
+    def _save(self, current: Pass) -> State:
+        generator = seeds.save_generator(self._own_generator())
+        checkpoint = Checkpoint(current.seed, current.position(), self._epochs.is_set, generator)
+        return state.write(checkpoint, self._describe(current.order))
+
+    def _next_pass(self, batching: Batching | None, draw_seed: seeds.Draw) -> Pass:
+        if self._is_seeded:
+            seed, start = seeds.as_integer(self.seed), self._upcoming()
+        else:
+            seed, start = draw_seed(self._own_generator()), Position()
+        order = self._order_at(seed, start)
+        return Pass(order, seed, start, self._shard(), self._is_endless, batching)
+
+    def _describe(self, order: Order) -> State:
+        return order.description | {"endless": self._is_endless} | order.save()
+
+    def _open(self, saved: State, batching: Batching | None) -> Pass:
+        """The pass that goes on from a state, if the state fits. It changes nothing."""
+        checkpoint = state.read(saved)
+        seed, start = checkpoint.seed, checkpoint.position
+        order = self._order_at(seed, start)
+        may_differ = {*order.save(), *self._fields_that_may_differ(checkpoint)}
+        if not self._is_endless and start.consumed == saved.get("length"):
+            may_differ.update(self._changing_fields)  # a finished pass needs no data
+            start = start._replace(consumed=order.length)
+        is_chosen = self._is_seeded and not self._seed_was_drawn
+        own_seed = {"seed": seeds.as_integer(self.seed)} if is_chosen else {}
+        state.verify(saved, self._describe(order) | own_seed, may_differ)
+        return Pass(order, seed, start, self._shard(), self._is_endless, batching)
+
+    def _restore(self, saved: State, loaded: Pass, is_stale: bool) -> None:
+        checkpoint, generator = state.read(saved), self._own_generator()
+        is_finished = is_stale or not (loaded.units or loaded.is_endless)
+        loaded.order.restore(saved)
+        self._epochs.load(loaded.start, checkpoint.epoch_is_set, is_finished)
+        seeds.restore_generator(generator, checkpoint.generator)
+        if self._seed_was_drawn:
+            self.seed = loaded.seed
+        elif not (self._is_seeded or is_finished) and seeds.peek(generator) == loaded.seed:
+            seeds.draw(generator)  # or the next pass would repeat this one
+
+    def _warn_of_repeats(self, current: Pass) -> None:
+        start, (earlier, count) = (current.seed, current.start, current.shard), self._same_starts
+        if count == _REPEATS_BEFORE_A_WARNING or not self._is_random:
+            return
+        self._same_starts = start, count + 1 if start == earlier else 1
+        if self._is_seeded and self._same_starts[1] == _REPEATS_BEFORE_A_WARNING:
+            warnings.warn(
+                f"this sampler keeps starting epoch {current.start.epoch} again, in the same "
+                "order. For a new order, call set_epoch with a new number before each pass: on the "
+                "loader under Accelerate, and otherwise on the sampler.",
+                stacklevel=1,
+            )

@@ -1,0 +1,153 @@
+"""Draws by priorities that change while the sampler runs."""
+
+import base64
+import dataclasses
+import weakref
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from jax import Array
+
+from jaxsample import SumTree, _sum_tree, streams
+from jaxsample._inputs import read_count
+from jaxsample._wide import Wide
+from torch_compat._addressing.seeds import SeedLike
+from torch_compat._addressing.shards import ShardSpec
+from torch_compat._addressing.state import State
+from torch_compat._bridge.dlpack import as_tensor, to_host, to_torch
+from torch_compat._bridge.runtime import on_cpu
+from torch_compat._reading.orders import Order, Watcher
+from torch_compat._reading.reader import Chunking, Reader
+from torch_compat._samplers.fixed import FixedSampler
+
+
+class PrioritizedSampler(FixedSampler[int]):
+    """Draws in proportion to `priorities ** alpha`, which `update` changes: see `js.SumTree`.
+
+    Each index or batch is drawn with the priorities of that moment; a loader with workers draws
+    a few batches ahead. Shards and batched forms in one process share the priorities. The saved
+    state holds them all, so it takes O(n). Call `update` from the thread that iterates.
+
+    Args:
+        priorities: A priority for each item. Zero is never drawn, so a buffer can start as zeros.
+        num_samples: Draws in an epoch; by default, the number of items.
+        generator: A source for the seed.
+        alpha: The exponent of the priorities.
+        strata: Stratify each run of this many draws, such as a global batch.
+        seed: Any Python integer, or a JAX key.
+
+    Examples:
+        >>> sampler = tc.PrioritizedSampler(torch.zeros(3), seed=0)
+        >>> sampler.update([2], [0.5])
+        >>> list(sampler)
+        [2, 2, 2]
+    """
+
+    _is_live = True
+    _fixed: "_PriorityOrder"
+
+    def __init__(
+        self,
+        priorities: Any,
+        num_samples: int | None = None,
+        generator: torch.Generator | None = None,
+        *,
+        alpha: float = 1.0,
+        strata: int = 1,
+        seed: SeedLike | None = None,
+    ) -> None:
+        self._take_seed(generator, seed)
+        strata = read_count(strata, "strata", 1)
+        self._fixed = _PriorityOrder(to_host(priorities), num_samples, float(alpha), strata)
+
+    @property
+    def priorities(self) -> torch.Tensor:
+        """A float64 copy of the current priorities."""
+        return as_tensor(self._fixed.values)
+
+    def update(self, indices: Any, priorities: Any) -> None:
+        """Set priorities in O(log n) each. Of repeats the last wins; an error sets none."""
+        self._fixed.update(to_host(indices), to_host(priorities))
+
+    def importance_weights(self, indices: Any, beta: float) -> torch.Tensor:
+        """`p ** -beta` for a batch, by the current priorities, divided by the largest in it."""
+        with on_cpu():
+            weights = to_torch(self._fixed.tree().importance_weights(to_host(indices), beta))
+        return weights.to(indices.device) if isinstance(indices, torch.Tensor) else weights
+
+
+class _PriorityOrder(Order):
+    """The values on the host are the truth. An interrupted change only drops their tree."""
+
+    chunking = Chunking(256, 32, is_live=True)
+
+    def __init__(self, values: Any, length: int | None, alpha: float, strata: int) -> None:
+        self._alpha, self._strata = alpha, strata
+        self._tree: SumTree | None = self._build(values)
+        self.values = np.array(values, np.float64)
+        self._open_passes: weakref.WeakSet[Watcher] = weakref.WeakSet()
+        size = len(self.values)
+        stream = streams.Uniform(0, size, length)
+        super().__init__(
+            stream, sampler="PrioritizedSampler", size=size, alpha=alpha, strata=strata
+        )
+
+    def tree(self) -> SumTree:
+        if self._tree is None:
+            self._tree = self._build(self.values)
+        return self._tree
+
+    def update(self, indices: Any, values: Any) -> None:
+        tree = self.tree()
+        with on_cpu():
+            update = tree._read_update(indices, values, True)
+            self._invalidate()
+            self.values[np.asarray(indices, np.intp)] = values
+            self._tree = _update_in_place(tree, *update)
+
+    def read(self, reader: Reader, first: int, count: int, shard: ShardSpec) -> np.ndarray:
+        drawn = reader.read(_draw_priorities, first, count, _Strata(self.tree(), self._strata))
+        if drawn[0] >= len(self.values):
+            raise ValueError("priorities are all zero: update some before drawing")
+        return drawn
+
+    def save(self) -> State:
+        return {"priorities": base64.b64encode(self.values.astype("<f8").data).decode()}
+
+    def restore(self, state: State) -> None:
+        self._invalidate()
+        self.values = np.frombuffer(base64.b64decode(state["priorities"]), "<f8").astype(float)
+
+    def watch(self, watcher: Watcher) -> None:
+        self._open_passes.add(watcher)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_tree": None, "_open_passes": None}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes, _open_passes=weakref.WeakSet())
+
+    def _build(self, values: Any) -> SumTree:
+        with on_cpu():
+            return SumTree.build(weights=values, alpha=self._alpha)
+
+    def _invalidate(self) -> None:
+        for open_pass in self._open_passes:
+            open_pass.discard_unread()
+        self._tree = None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _Strata:
+    tree: SumTree
+    count: int = dataclasses.field(metadata={"static": True})
+
+
+def _draw_priorities(strata: _Strata, opened: Any, position: Wide) -> Array:
+    return _sum_tree.draw(strata.tree, opened[0], position, strata.count)
+
+
+_update_in_place = jax.jit(_sum_tree.updated, donate_argnums=0)

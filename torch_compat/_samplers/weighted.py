@@ -1,0 +1,84 @@
+"""torch's `WeightedRandomSampler`."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+
+from jaxsample import _urn, streams
+from jaxsample._inputs import MAX_ITEMS, read_count
+from jaxsample._reading import read_reals
+from torch_compat._addressing.seeds import SeedLike
+from torch_compat._addressing.state import Checkpoint
+from torch_compat._bridge.dlpack import to_host
+from torch_compat._bridge.errors import as_sampling_errors
+from torch_compat._reading.orders import Order, build_on_host
+from torch_compat._samplers.base import BuiltInSampler, read_flag, read_length
+
+
+class WeightedRandomSampler(BuiltInSampler[int]):
+    """`num_samples` exact weighted draws an epoch, from up to 2**29 weights of any scale.
+
+    As in torch, `weights` becomes a float64 tensor, which each pass checks and reads anew.
+
+    Examples:
+        >>> list(tc.WeightedRandomSampler([0, 1, 0], 3, seed=0))
+        [1, 1, 1]
+    """
+
+    _changing_fields = "weights", "size", "length"
+    _given_dtype: np.dtype[Any] = np.dtype(np.float64)
+    _cached: Order | None = None
+
+    def __init__(
+        self,
+        weights: Any,
+        num_samples: int,
+        replacement: bool = True,
+        generator: torch.Generator | None = None,
+        *,
+        seed: SeedLike | None = None,
+    ) -> None:
+        self._take_seed(generator, seed)
+        self.num_samples = read_length(num_samples)
+        self.replacement = read_flag(replacement, "replacement")
+        given = np.asarray(self._read_weights(weights))
+        self._given_dtype = given.dtype
+        if not isinstance(weights, torch.Tensor):
+            weights = torch.from_numpy(np.require(given, np.float64, ["WRITEABLE", "C"]))
+        self.weights: Any = weights.double()
+
+    def _read_weights(self, weights: Any) -> Any:
+        values = read_reals(to_host(weights), "weights")
+        if values.ndim != 1:
+            raise ValueError(f"expected one weight for each item, got shape {values.shape}")
+        most = _urn.MAX_SIZE if self.replacement else MAX_ITEMS
+        read_count(len(values), "the number of weights", 0, most)
+        return values
+
+    def _length(self) -> int:
+        return self.num_samples
+
+    def _order(self) -> Order:
+        weights, length = np.asarray(self._read_weights(self.weights)), self._length()
+        replace, cached = bool(self.replacement), self._cached
+        is_alike = cached and (cached.length, cached.fields["replacement"]) == (length, replace)
+        if cached and is_alike and np.array_equal(weights, cached.fields["weights"]):
+            return cached
+        with np.errstate(all="ignore"):
+            narrow = weights.astype(self._given_dtype)
+        # In the dtype that they came in, weights give the same draws as `js.streams.Weighted`.
+        values = narrow if np.array_equal(narrow, weights) else weights.copy()
+        with as_sampling_errors():
+            stream = build_on_host(
+                lambda: streams.Weighted(0, length, weights=values, replace=replace)
+            )
+        fields = {"replacement": replace, "size": len(values), "weights": values}
+        self._cached = Order(stream, sampler="WeightedRandomSampler", **fields)
+        return self._cached
+
+    def _fields_that_may_differ(self, checkpoint: Checkpoint) -> Collection[str]:
+        """Independent draws lose nothing by going on with weights that were edited meanwhile."""
+        is_independent = self.replacement and not self._is_seeded
+        return ["weights"] if is_independent and checkpoint.position.consumed else []

@@ -1,0 +1,49 @@
+"""Lightning starts a loader before it calls `set_epoch`, and reads `len` once."""
+
+from torch_compat._trainers.callers import Callers, PassStart
+
+
+def meet(callers: Callers, start: PassStart) -> None:
+    _meet_fabric(callers, start, "lightning.fabric")
+    _meet_fabric(callers, start, "lightning_fabric")
+    _meet_trainer(callers, start, "lightning.pytorch")
+    _meet_trainer(callers, start, "pytorch_lightning")
+
+
+def _meet_fabric(callers: Callers, start: PassStart, package: str) -> None:
+    wrapper = callers.find(f"{package}.utilities.distributed", "DistributedSamplerWrapper.__iter__")
+    if wrapper is not None and start.replicas > 1 and wrapper.num_replicas > 1:
+        raise RuntimeError(
+            "Lightning is splitting a sampler that is sharded already, which would lose most of "
+            "its data: pass use_distributed_sampler=False"
+        )
+    if wrapper is not None and start.is_shortened:
+        raise RuntimeError(
+            "Lightning's wrapper cannot go on from the middle of an epoch: give it sampler.shard()"
+        )
+    if callers.find(f"{package}.wrappers", "_FabricDataLoader.__iter__") is not None:
+        start.follow_highest_epoch()
+
+
+def _meet_trainer(callers: Callers, start: PassStart, package: str) -> None:
+    fit_loop = f"{package}.loops.fit_loop"
+    if (loop := callers.find(fit_loop, "_FitLoop.run", "_FitLoop.setup_data")) is None:
+        return
+    trainer = loop.trainer
+    if start.is_shortened and trainer.reload_dataloaders_every_n_epochs != 1:
+        raise RuntimeError(
+            "Lightning reads len once, so after this seek it would cut every later epoch short: "
+            "resume with StatefulDataLoader, or pass reload_dataloaders_every_n_epochs=1"
+        )
+    is_early = callers.find(fit_loop, "_FitLoop.setup_data") is not None
+    if not is_early or callers.find(f"{package}.loops.fetchers", "_DataFetcher.__iter__") is None:
+        return
+    progress, is_between = loop.epoch_progress.current, loop.epoch_loop.batch_progress.is_last_batch
+    epoch = progress.started if is_between else progress.processed
+    start.state_is_stale = is_between
+    start.epochs.set_early = None
+    start.epochs.set_epoch(epoch)
+    # Lightning trains on this pass in its first epoch, and after a resume. Otherwise it drops it.
+    is_reloading = callers.find(fit_loop, "_FitLoop.on_advance_start") is not None
+    if not is_reloading and (epoch == 0 or trainer.ckpt_path is not None):
+        start.epochs.set_early = epoch

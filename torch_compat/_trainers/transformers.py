@@ -1,0 +1,11 @@
+"""The HF Trainer reads `len` once. Its loaders are Accelerate's."""
+
+from torch_compat._trainers.callers import Callers, PassStart
+
+
+def meet(callers: Callers, start: PassStart) -> None:
+    if start.is_shortened and callers.find("transformers.trainer", "Trainer.train") is not None:
+        raise RuntimeError(
+            "the Trainer reads len once, so after this seek it would cut every later epoch short: "
+            "resume with resume_from_checkpoint alone"
+        )
