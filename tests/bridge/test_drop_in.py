@@ -200,7 +200,7 @@ def test_which_states_go_on_with_other_data():
 
     assert resumed(tc.SubsetRandomSampler([0, 1], seed=0), 2, indices=[4, 5, 6]) == ([], [4, 5, 6])
     assert resumed(tc.WeightedRandomSampler([1, 0], 2), 1, weights=[0, 1]) == ([1], [1, 1])
-    with pytest.raises(ValueError, match="weights.*use seek"):
+    with pytest.raises(ValueError, match=r"weights.*use seek"):
         resumed(tc.WeightedRandomSampler([1, 0], 2, seed=0), 1, weights=[0, 1])
     with pytest.raises(ValueError, match="indices"):
         resumed(tc.SubsetRandomSampler([0, 1]), 1, indices=[4, 5])
@@ -333,7 +333,8 @@ def test_a_distributed_sampler_keeps_its_order_until_an_attribute_changes(librar
     assert list(data.DataLoader(range(40), None, sampler=sampler)) == orders[0]
     for name, value in ("epoch", 3), ("seed", 9), ("epoch", -1), ("rank", 1), ("shuffle", False):
         setattr(sampler, name, value)
-        assert (order := list(sampler)) == list(sampler) and order not in orders
+        order = list(sampler)
+        assert order == list(sampler) and order not in orders
         orders.append(order)
     assert order == list(range(1, 40, 2))
 

@@ -17,7 +17,7 @@ from torch_compat._functional.host_draws import draw_on_host
 
 # Up to this many weights and draws, the host is quicker than crossing to JAX. Such a call also
 # gives the same indices in a forked worker as in its parent.
-_MOST_ON_HOST = 2**12
+_MOST_ON_HOST = 2**14
 
 
 def multinomial(

@@ -66,15 +66,16 @@ class WeightedRandomSampler(BuiltInSampler[int]):
         is_alike = cached and (cached.length, cached.fields["replacement"]) == (length, replace)
         if cached and is_alike and np.array_equal(weights, cached.fields["weights"]):
             return cached
+        weights = weights.copy()
         with np.errstate(all="ignore"):
             narrow = weights.astype(self._given_dtype)
         # In the dtype that they came in, weights give the same draws as `js.streams.Weighted`.
-        values = narrow if np.array_equal(narrow, weights) else weights.copy()
+        values = narrow if np.array_equal(narrow, weights) else weights
         with as_sampling_errors():
             stream = build_on_host(
                 lambda: streams.Weighted(0, length, weights=values, replace=replace)
             )
-        fields = {"replacement": replace, "size": len(values), "weights": values}
+        fields = {"replacement": replace, "size": len(weights), "weights": weights}
         self._cached = Order(stream, sampler="WeightedRandomSampler", **fields)
         return self._cached
 

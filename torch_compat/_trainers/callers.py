@@ -41,7 +41,7 @@ class PassStart:
 
 
 class Callers:
-    """The frames from `innermost` outwards. None of them may keep this object, or all would leak."""
+    """The frames from `innermost` outwards. If one of them kept this, all would leak."""
 
     def __init__(self, innermost: FrameType) -> None:
         self._frames = {
