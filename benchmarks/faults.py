@@ -77,7 +77,8 @@ def with_both(sampler_case):
 
 
 def repeats_order(module):
-    sampler = module.DistributedSampler(range(99), 2, 0)
+    shard = tc.RandomSampler(range(99), seed=0).shard(2, 0)
+    sampler = shard if module is tc else module.DistributedSampler(range(99), 2, 0)
     return "same" if list(sampler) == list(sampler) else "new"
 
 
@@ -132,7 +133,8 @@ def cases():
             lambda: low(rng.integers(bound, size=DRAWS)),
         ),
     )
-    yield "Two sharded passes, no set_epoch", "new", with_both(repeats_order)
+    title = "Two passes of `shard()`, or of torch's DistributedSampler, no set_epoch"
+    yield title, "new", with_both(repeats_order)
     yield "Seed 1, epoch 0 and seed 0, epoch 1", "unrelated", with_both(seeds_collide)
     for name, right, tensor in (
         ("int64 2**32 + 7", "an error", torch.tensor(2**32 + 7)),

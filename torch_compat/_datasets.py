@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree, data
 
+from torch_compat._bridge.dlpack import as_batch
 from torch_compat._reading.batching import Item
 from torch_compat._reading.gather import take_rows
 
@@ -22,6 +23,8 @@ class Subset(data.Subset):
         return _fetch(self.dataset, _through_subset(self, key))
 
     def __getitems__(self, keys: list[Any]) -> list[Any]:
+        if type(self).__getitem__ is not Subset.__getitem__:
+            return [self[key] for key in keys]
         return _fetch_each(self.dataset, [_through_subset(self, key) for key in keys])
 
 
@@ -62,44 +65,50 @@ def _through_subset(subset: data.Subset, key: Any) -> Any:
         return key._replace(index=_through_subset(subset, key.index))
     if isinstance(key, list):
         return [subset.indices[place] for place in key]
-    if _is_batch(key):
-        return key.new_tensor([int(subset.indices[place]) for place in key.tolist()])
-    return subset.indices[key]
+    if not _is_batch(key):
+        return subset.indices[key]
+    if isinstance(subset.indices, torch.Tensor):
+        return as_batch(subset.indices[key])
+    return as_batch(
+        torch.tensor([subset.indices[place] for place in key.tolist()], dtype=torch.int64)
+    )
 
 
 def _fetch_joined(joined: data.ConcatDataset, key: Any) -> Any:
-    index, starts = key.index if isinstance(key, Item) else key, [0, *joined.cumulative_sizes]
+    index, ends = key.index if isinstance(key, Item) else key, joined.cumulative_sizes
     if not _is_batch(index):
-        index = range(starts[-1])[index]  # checks it, and counts a negative one from the end
-        source = bisect.bisect_right(starts, index) - 1
-        inner = index - starts[source]
+        index = range(ends[-1])[index]  # checks it, and counts a negative one from the end
+        source = bisect.bisect_right(ends, index)
+        inner = index - (ends[source - 1] if source else 0)
         return _fetch(
             joined.datasets[source], key._replace(index=inner) if isinstance(key, Item) else inner
         )
-    indices = torch.as_tensor(index)
+    indices, starts = torch.as_tensor(index), [0, *ends]
     if ((indices < 0) | (indices >= starts[-1])).any():
         raise IndexError(f"a batch's indices must be between 0 and {starts[-1] - 1}")
     sources = torch.bucketize(indices, torch.tensor(starts), right=True) - 1
-    parts = []
-    for source in sources.unique().tolist():
+    parts, (present, sizes) = [], sources.unique(return_counts=True)
+    for source in present.tolist():
         is_own = sources == source
-        part: Any = indices[is_own] - starts[source]
+        part: Any = as_batch(indices[is_own] - starts[source])
         if isinstance(key, Item):
             part = Item(part, key.settings, None if key.seed is None else key.seed[is_own])
         parts.append(_fetch(joined.datasets[source], part))
     rows = sources.argsort(stable=True).argsort().numpy()
     return _pytree.tree_map(
-        lambda *columns: _join(columns, rows), *parts, is_leaf=lambda node: type(node) is list
+        lambda *columns: _join(columns, sizes.tolist(), rows),
+        *parts,
+        is_leaf=lambda node: type(node) is list,
     )
 
 
-def _join(columns: tuple[Any, ...], rows: np.ndarray) -> Any:
+def _join(columns: tuple[Any, ...], sizes: list[int], rows: np.ndarray) -> Any:
     """One column of a batch, from its part in each dataset."""
     if not all(isinstance(column, list) or np.ndim(column) for column in columns):
         if any(column != columns[0] for column in columns):
             raise ValueError("the datasets give different values for a batch as a whole")
         return columns[0]  # such as one of the batch's settings
-    if sum(map(len, columns)) != len(rows):
+    if list(map(len, columns)) != sizes:
         raise ValueError(
             "to be joined, a batch must be a tensor, array or list with a row for each index, "
             "or a tuple or dict of those"

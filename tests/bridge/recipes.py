@@ -1,5 +1,7 @@
 """The manual's recipes, and the traps beside them, with seeded samplers in each stack."""
 
+import itertools
+
 import accelerate
 import lightning
 import torch
@@ -127,15 +129,56 @@ def after_seek(prepare, sampler):
     return items(loader, loader)
 
 
-def after_load_state(folder, tell_epoch):
+def rolled_back(prepare, sampler, steps=2):
+    loader = prepare(DataLoader(DATA, BATCH, sampler=sampler))
+    items(*[loader] * EPOCHS)
+    sought(sampler, 1, steps)
+    return items(loader, loader)
+
+
+def fabric_after_a_look(_):
+    own = sought(shard(), 1, 2)
+    loader, seen = make_fabric().setup_dataloaders(DataLoader(DATA, BATCH, sampler=own)), []
+    next(iter(loader))
+    for epoch in range(1, EPOCHS):
+        own.set_epoch(epoch)
+        seen += items(loader)
+    return seen
+
+
+def accelerate_after_a_look(_):
+    loader = DataLoader(DATA, BATCH, sampler=sought(sampler(), 1, 2))
+    loader, seen = accelerate.Accelerator(cpu=True).prepare(loader), []
+    next(iter(loader))
+    for epoch in range(1, EPOCHS):
+        loader.set_epoch(epoch)
+        seen += items(loader)
+    return seen
+
+
+def hidden_from_set_epoch():
+    class Batches:
+        inner = shard().batched(BATCH)
+
+        def __iter__(self):
+            return iter(self.inner)
+
+        def __len__(self):
+            return len(self.inner)
+
+    return DataLoader(DATA, batch_sampler=Batches(), num_workers=1)
+
+
+def after_load_state(folder, tell_epoch, steps=2, workers=0):
     def start(sampler):
         configuration = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True)
         accelerator = accelerate.Accelerator(cpu=True, dataloader_config=configuration)
-        return accelerator, accelerator.prepare(DataLoader(DATA, BATCH, sampler=sampler))
+        loader = DataLoader(DATA, BATCH, sampler=sampler, num_workers=workers)
+        return accelerator, accelerator.prepare(loader)
 
     accelerator, loader = start(sampler())
     items(loader)
-    list(zip(range(2), loader, strict=False))
+    items(itertools.islice(loader, steps) if steps else [])
     accelerator.save_state(folder)
     accelerator.wait_for_everyone()
     accelerator, loader = start(resumed := sampler())
@@ -287,6 +330,17 @@ RECIPES = {
     "fabric": lambda _: items(*[make_fabric().setup_dataloaders(plain())] * EPOCHS),
     "fabric, after seek": lambda _: after_seek(make_fabric().setup_dataloaders, shard()),
     "fabric, after seek, global": lambda _: after_seek(make_fabric().setup_dataloaders, sampler()),
+    "fabric, rolled back": lambda _: rolled_back(make_fabric().setup_dataloaders, shard()),
+    "fabric, after a look": fabric_after_a_look,
+    "accelerate, rolled back": lambda _: rolled_back(
+        accelerate.Accelerator(cpu=True).prepare, sampler()
+    ),
+    "accelerate, seek to an epoch's end": lambda _: rolled_back(
+        accelerate.Accelerator(cpu=True).prepare, sampler(), STEPS
+    ),
+    "lightning, hidden": lambda folder: fit(
+        folder, hidden_from_set_epoch, use_distributed_sampler=False
+    ),
     "fabric, mid-epoch": lambda _: fabric_resumed(1, 2),
     "fabric, mid-epoch, workers": lambda _: fabric_resumed(1, 2, workers=1),
     "fabric, mid-epoch, set_epoch too": lambda _: fabric_resumed(1, 2, sets_epoch=True),
@@ -313,6 +367,10 @@ RECIPES = {
     "accelerate, load_state and set_epoch": lambda folder: after_load_state(
         folder, lambda loader, _: loader.set_epoch(1)
     ),
+    "accelerate, load_state between epochs, workers": lambda folder: after_load_state(
+        folder, lambda loader, _: loader.set_epoch(1), 0, 1
+    ),
+    "accelerate, after a look": accelerate_after_a_look,
     "accelerate, load_state alone": lambda folder: after_load_state(folder, lambda *_: None),
     "accelerate, sharded": lambda _: accelerated(plain()),
     "hugging face": hugging_face,

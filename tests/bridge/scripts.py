@@ -40,7 +40,10 @@ KINDS = {
     "subset": lambda library, generator: library.SubsetRandomSampler(range(SIZE), generator),
     "weighted": weighted,
     "sequential": lambda library, _: library.SequentialSampler(DATA),
-    "distributed": lambda library, _: library.DistributedSampler(DATA, WORLD, RANK),
+    "distributed": lambda library, _: library.DistributedSampler(DATA, WORLD, RANK, seed=42),
+    "subclass": lambda library, generator: type("Own", (library.RandomSampler,), {})(
+        DATA, generator=generator
+    ),
     "wrapped": lambda library, generator: Wrapped(weighted(library, generator)),
 }
 
@@ -222,7 +225,9 @@ def all_scripts():
     yield Script("ddp", "distributed", before_each_epoch="a pass on rank 0", batched=True)
     yield Script("accelerate", "random", "break", "generator by rank", batched=True)
     yield Script("fabric", "distributed", "break")
-    for kind in "random", "weighted":
+    yield Script("fabric", "subclass", seeding="global by rank")
+    yield Script("accelerate", "subclass", seeding="generator by rank")
+    for kind in "random", "weighted", "subclass":
         yield Script("lightning", kind, seeding="global by rank")
         yield Script("hf", kind, seeding="generator by rank")
     yield Script("lightning", "subset", "break")

@@ -110,6 +110,7 @@ def test_an_epoch_that_was_set_stays_set(make):
     assert [list(alone), list(alone)] == passes[:2]
 
 
+@pytest.mark.filterwarnings("ignore:this sampler keeps starting")
 def test_a_look_does_not_throw_away_a_seek(make):
     alone, sharded = make(), make().shard(1, 0)
     for sampler in alone, sharded:
@@ -117,6 +118,8 @@ def test_a_look_does_not_throw_away_a_seek(make):
         next(iter(sampler))
     alone.set_epoch(2)
     assert list(alone) == list(sharded) == order(make, 2)[4:]
+    sharded.set_epoch(2)  # as after a look whose prefetch reached the epoch's end
+    assert [list(sharded), list(sharded)] == [order(make, 2)[4:], order(make, 2)]
 
 
 def test_starting_one_order_again_and_again_warns_once(make):

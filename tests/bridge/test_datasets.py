@@ -68,3 +68,31 @@ def test_bad_keys():
     for theirs in data.ConcatDataset([Rows(0, 2)]), data.Subset(Rows(0, 2), [1]):
         with pytest.raises(TypeError, match="torch_compat's Subset"):
             theirs[tc.Item(0, {}, None)]
+
+
+def test_a_subclass_is_followed():
+    class Negated(tc.Subset):
+        def __getitem__(self, key):
+            return -super().__getitem__(key)
+
+    assert next(iter(data.DataLoader(Negated(range(9), [1, 2]), 2))).tolist() == [-1, -2]
+
+
+def test_a_list_of_columns_is_not_taken_for_rows():
+    class Columns(Rows):
+        def __getitem__(self, key):
+            return [self.values[key], self.values[key]]
+
+    with pytest.raises(ValueError, match="row for each index"):
+        tc.ConcatDataset([Columns(0, 3), Columns(3, 6)])[torch.arange(4)]
+
+
+@pytest.mark.filterwarnings("ignore:os.fork")
+@pytest.mark.parametrize(("size", "workers"), [(1, 0), (3, 0), (3, 1)])
+def test_a_batch_of_one_keeps_its_axis_in_numpy(size, workers):
+    rows = np.arange(8).reshape(4, 2)
+    for dataset in rows, tc.Subset(rows, range(4)), tc.ConcatDataset([rows[:2], rows[2:]]):
+        batches = tc.SequentialSampler(rows).batched(size, tensors=True)
+        loaded = list(data.DataLoader(dataset, None, sampler=batches, num_workers=workers))
+        assert torch.cat(loaded).tolist() == rows.tolist()
+    assert type(torch.ones(4)[list(batches)[-1]]) is torch.Tensor

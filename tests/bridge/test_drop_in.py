@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 import torch
 from accelerate import data_loader
+from ignite.distributed.auto import DistributedProxySampler
 from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -102,6 +103,20 @@ def test_shards_take_a_generators_seed_once():
     first = sampler.shard(2, 0)
     list(sampler)
     assert sorted([*first, *sampler.shard(2, 1)]) == list(range(40))
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_ignites_ranks_agree_and_resume(seed):
+    def rank(number):
+        sampler = tc.WeightedRandomSampler(np.ones(40), 40, False, seed=seed)
+        return DistributedProxySampler(sampler, 2, number)
+
+    running, resumed = rank(0), rank(1)
+    first = list(running)
+    for wrapper in running, resumed:
+        wrapper.set_epoch(2)
+    own = list(running)
+    assert own != first and sorted([*own, *resumed]) == list(range(40))
 
 
 def test_only_an_unseeded_shuffle_offers_itself_for_replacement():
@@ -203,7 +218,12 @@ def test_which_states_go_on_with_other_data():
     with pytest.raises(ValueError, match=r"weights.*use seek"):
         resumed(tc.WeightedRandomSampler([1, 0], 2, seed=0), 1, weights=[0, 1])
     with pytest.raises(ValueError, match="indices"):
-        resumed(tc.SubsetRandomSampler([0, 1]), 1, indices=[4, 5])
+        resumed(tc.SubsetRandomSampler([b"a", b"b"]), 1, indices=[b"b", b"a"])
+    batches = tc.WeightedRandomSampler([1, 0], 3, seed=0).batched(2, drop_last=True)
+    list(iterator := iter(batches))
+    batches.sampler.weights = [0, 1]
+    iter(batches).load_state_dict(iterator.state_dict())
+    assert list(batches) == [[1, 1]]
 
 
 @pytest.mark.parametrize(
@@ -221,7 +241,7 @@ def test_an_empty_split_yields_nothing(make):
     for sampler in make(), make().batched(2), make().shard(2, 1), tc.DistributedSampler([], 2, 1):
         iterator = iter(sampler)
         iterator.load_state_dict(iterator.state_dict())
-        assert len(sampler) == 0 and list(iterator) == list(sampler) == []
+        assert not sampler and len(sampler) == 0 and list(iterator) == list(sampler) == []
     assert make().gather([]) == []
 
 
@@ -295,6 +315,41 @@ def test_a_shard_tells_a_subclass_of_each_epoch():
     shard = Curriculum([1, 1, 1], 4, seed=0).shard(2, 0)
     shard.set_epoch(2)
     assert list(shard) == [2, 2]
+    shard.seek(1, 2)
+    assert list(shard) == [1]
+
+
+def test_a_seeded_sampler_of_ones_own():
+    class Own(tc.Sampler[int]):
+        def __init__(self):
+            self.epoch = 0
+            super().__init__(seed=100)
+
+        def __iter__(self):
+            return iter(range(self.seed + self.epoch, self.seed + self.epoch + 4))
+
+        def __len__(self):
+            return 4
+
+    shard = Own().shard(2, 1)
+    shard.seek(10, 2)
+    assert [list(shard), list(shard)] == [[113], [112, 114]]
+    with pytest.raises(TypeError, match="shard"):
+        Own().seek(0, 2)
+    with pytest.raises(ValueError, match="4 items, but gave 2"):
+        Own().gather([1, 2])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_finished_pass_that_is_only_skipped_through_takes_no_epoch(workers):
+    first, second = (
+        StatefulDataLoader(Echo(), 4, sampler=evens(tc, seed=0), num_workers=workers)
+        for _ in range(2)
+    )
+    list(first)
+    second.load_state_dict(first.state_dict())
+    second.sampler.seek(1, 0)
+    assert torch.equal(torch.cat(list(second)), torch.cat(list(first)))
 
 
 def test_a_subclass_that_outruns_its_len_is_refused():

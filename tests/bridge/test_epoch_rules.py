@@ -37,15 +37,14 @@ class Histories(RuleBasedStateMachine):
     def restart_process(self):
         self.sampler = fresh().shard(self.world, 0, pad=False) if self.is_sharded else fresh()
         self.epoch = self.repeat = 0
-        self.is_set, self.sought, self.just_sought = False, None, False
+        self.is_set, self.skipped = False, 0
+        self.sought, self.just_sought = (None, 0), False
         self.number, self.lag = None, 0  # the caller's last number, and how far it is behind
 
-    def skipped(self):
-        return self.sought if self.sought is not None and self.repeat == 0 else 0
-
     def move_on(self):
+        self.skipped = 0
         if not self.is_set:
-            self.epoch, self.repeat, self.sought = self.epoch + 1, 0, None
+            self.epoch, self.repeat = self.epoch + 1, 0
         elif not self.is_sharded:
             self.repeat += 1
 
@@ -59,37 +58,36 @@ class Histories(RuleBasedStateMachine):
     @rule(units=st.sampled_from([1, 2, "all", "all and one more"]))
     def iterate_or_abandon_and_save(self, units):
         start, size = (self.epoch, self.repeat), self.batch_size or 1
-        expected = order(*start)[self.skipped() :: self.world]
+        expected = order(*start)[self.skipped :: self.world]
         whole = max(-(-len(expected) // size), 1)
         units = {"all": whole, "all and one more": whole + 1}.get(units, units)
         iterator = self.iterator()
         assert self.read(iterator, units) == expected[: units * size]
-        consumed = min(self.skipped() + units * size * self.world, SIZE)
+        consumed = min(self.skipped + units * size * self.world, SIZE)
         self.saved = json.dumps(iterator.state_dict()), start, consumed, self.is_set
         self.just_sought = False
-        if units >= whole:
-            self.sought = None
+        if self.epoch != self.sought[0]:
+            self.sought = None, 0
         if units >= whole or not self.is_sharded:
             self.move_on()
 
     def go_to(self, epoch):
-        self.sought = self.sought if epoch == self.epoch else None
-        self.just_sought &= self.sought is not None
+        self.skipped = self.sought[1] if epoch == self.sought[0] else 0
         self.epoch, self.repeat, self.is_set = epoch, 0, True
 
     @precondition(lambda self: not self.lag)
     @rule(epoch=st.integers(0, 4))
     def set_epoch(self, epoch):
-        if self.just_sought and epoch < self.epoch:
+        if self.just_sought and epoch < self.sought[0]:
             return  # a count that restarted, which has a rule of its own
         self.sampler.set_epoch(epoch)
         self.go_to(epoch)
 
-    @precondition(lambda self: self.just_sought and self.epoch > 0)
+    @precondition(lambda self: self.just_sought and self.sought[0] > 0)
     @rule()
     def count_from_zero(self):
         self.sampler.set_epoch(0)
-        self.go_to(self.epoch)
+        self.go_to(self.sought[0])
         self.number, self.lag = 0, self.epoch
         self.iterate_or_abandon_and_save(1)
 
@@ -105,8 +103,8 @@ class Histories(RuleBasedStateMachine):
     def seek(self, epoch, consumed):
         self.sampler.seek(epoch, consumed)
         self.is_set &= epoch == self.epoch
-        self.epoch, self.repeat, self.sought, self.just_sought = epoch, 0, consumed, True
-        self.lag = 0
+        self.epoch, self.repeat, self.skipped = epoch, 0, consumed
+        self.sought, self.just_sought, self.lag = (epoch, consumed), True, 0
 
     @precondition(lambda self: self.saved)
     @rule(finish=st.booleans())
@@ -128,7 +126,7 @@ class Histories(RuleBasedStateMachine):
     @invariant()
     def knows_its_next_pass(self):
         assert self.sampler.epoch == self.epoch
-        assert len(self.sampler) == len(range(self.skipped(), SIZE, self.world))
+        assert len(self.sampler) == len(range(self.skipped, SIZE, self.world))
 
 
 TestHistories = Histories.TestCase

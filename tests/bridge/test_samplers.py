@@ -178,7 +178,7 @@ def test_a_look_that_prefetches_a_whole_epoch_keeps_ranks_apart(batch_size, work
 
 
 def test_ranks_with_unequal_counts_stay_on_one_epoch():
-    ranks = [tc.DistributedSampler(range(9), 2, r, seed=0, pad=False).batched(4) for r in range(2)]
+    ranks = [tc.RandomSampler(range(9), seed=0).shard(2, r, pad=False).batched(4) for r in range(2)]
     for _ in range(3):
         assert sorted(flatten(flatten(take(own, len(own)) for own in ranks))) == list(range(9))
 
@@ -256,6 +256,11 @@ def test_a_state_from_another_configuration(saved, loaded, text):
         (lambda: tc.RandomSampler([1]).batched(1, settings={"a": 3}), TypeError, "settings"),
         (lambda: tc.RandomSampler([1]).seek(0, 2), ValueError, "consumed"),
         (lambda: tc.RandomSampler([1]).set_epoch(-1), ValueError, "epoch"),
+        (
+            lambda: setattr(tc.MixtureSampler([1], [1]), "proportions", 1),
+            AttributeError,
+            "made with",
+        ),
         (lambda: tc.BalancedSampler({0: "a"}), ValueError, "labels"),
         (lambda: list(tc.SubsetRandomSampler({1, 2})), TypeError, "set"),
         (

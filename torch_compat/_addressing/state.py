@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import zlib
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -69,8 +70,9 @@ def digest(values: Any) -> str:
 
 
 def _plain_form(key: Any) -> Any:
-    """Not the key's repr, which may hold a memory address."""
-    return key.tolist() if hasattr(key, "tolist") else type(key).__name__
+    if hasattr(key, "tolist"):
+        return key.tolist()
+    return re.sub(" at 0x[0-9a-fA-F]+", "", repr(key))  # an address differs between processes
 
 
 def _types_in(version: int) -> dict[str, type]:

@@ -1,7 +1,7 @@
 """Every crossing between torch and JAX. Only the private clients' import is in `runtime`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -97,9 +97,23 @@ def as_tensor(values: Any) -> torch.Tensor:
     return torch.tensor(np.array(read_reals(array, "values") if array.dtype == object else array))
 
 
-def to_indices(indices: np.ndarray) -> torch.Tensor:
-    """A fresh tensor of the int64 that torch wants."""
-    return torch.from_dlpack(indices.astype(np.int64))
+class _OneIndex(torch.Tensor):
+    """A batch of one. NumPy would take a plain tensor for an integer, and drop the batch axis."""
+
+    __torch_function__ = torch.nn.Parameter.__torch_function__  # so that results are plain tensors
+
+    def __index__(self) -> NoReturn:
+        raise TypeError("a batch of indices is not an integer")
+
+
+def as_batch(indices: torch.Tensor) -> torch.Tensor:
+    return indices.as_subclass(_OneIndex) if indices.shape == (1,) else indices
+
+
+def to_batches(indices: np.ndarray, size: int) -> list[torch.Tensor]:
+    """Fresh tensors of the int64 that torch wants."""
+    batches = list(torch.from_dlpack(indices.astype(np.int64)).split(size))
+    return list(map(as_batch, batches)) if size == 1 else [*batches[:-1], as_batch(batches[-1])]
 
 
 def to_host(values: Any) -> Any:

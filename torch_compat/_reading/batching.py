@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from jaxsample.streams import OneOf, _settings
-from torch_compat._bridge.dlpack import to_indices
+from torch_compat._bridge.dlpack import to_batches
 from torch_compat._reading.reader import Reader
 
 Convert = Callable[[np.ndarray], Any]
@@ -78,7 +78,7 @@ class Batching:
         if self.tensors:
             if items.dtype == object:
                 raise TypeError("only integer indices make a tensor")
-            return list(to_indices(items).split(self.size))
+            return to_batches(items, self.size)
         as_list: Any = np.ndarray.tolist if items.ndim == 1 else convert
         return [
             as_list(items[start : start + self.size]) for start in range(0, len(items), self.size)

@@ -1,6 +1,6 @@
 """Collecting a value for each item from all ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -30,12 +30,16 @@ def _require_complete(parts: list[Any], replicas: int) -> None:
     if missing := set(range(replicas)) - {rank for rank, _, _ in parts}:
         raise ValueError(f"no process in the group serves rank {min(missing)} of {replicas}")
     for rank, places, values in parts:
-        if len(values) != len(places):
-            raise ValueError(
-                f"rank {rank} of {replicas} has {len(places)} items, but gave {len(values)} "
-                "values. Pass one value an item, not one a batch, from a loader that reads the "
-                "whole of this sampler. On several ranks, that is sampler.shard()"
-            )
+        require_one_each(len(places), values, rank, replicas)
+
+
+def require_one_each(items: int, values: Sized, rank: int, replicas: int) -> None:
+    if len(values) != items:
+        raise ValueError(
+            f"rank {rank} of {replicas} has {items} items, but gave {len(values)} values. Pass one "
+            "value an item, not one a batch, from a loader that reads the whole of this sampler. "
+            "On several ranks, that is sampler.shard()"
+        )
 
 
 def take_rows(parts: Sequence[Any], rows: np.ndarray) -> Any:

@@ -13,11 +13,11 @@ from torch_compat._reading.passes import Pass
 class Owner(Protocol):
     """What an iterator needs of its sampler."""
 
-    def _begin(self, batching: Batching | None, state: State | None) -> Pass: ...
-    def _preview(self, batching: Batching | None) -> Pass: ...
-    def _renew(self, current: Pass) -> Pass: ...
-    def _finish(self, current: Pass) -> None: ...
-    def _save(self, current: Pass) -> State: ...
+    def _begin_pass(self, batching: Batching | None, state: State | None) -> Pass: ...
+    def _preview_pass(self, batching: Batching | None) -> Pass: ...
+    def _renew_pass(self, current: Pass) -> Pass: ...
+    def _finish_pass(self, current: Pass) -> None: ...
+    def _save_pass(self, current: Pass) -> State: ...
 
 
 class _Refiller:
@@ -30,7 +30,7 @@ class _Refiller:
         self.is_exhausted = False
 
     def begin(self, state: State | None) -> Pass:
-        earlier, self.current = self.current, self.sampler._begin(self.batching, state)
+        earlier, self.current = self.current, self.sampler._begin_pass(self.batching, state)
         self.current.iterator = weakref.ref(self)
         if earlier:
             earlier.discard_unread()
@@ -40,13 +40,13 @@ class _Refiller:
         current = self.current or self.begin(None)
         block = None
         if current.is_endless:
-            current = self.current = self.sampler._renew(current)
+            current = self.current = self.sampler._renew_pass(current)
             block = current.next_block(current.remaining())
         elif remaining := current.remaining():
             # The last unit comes alone and finishes the pass: a loop over len() asks for no more.
             block = current.next_block(remaining - 1)
             if remaining == 1:
-                self.sampler._finish(current)
+                self.sampler._finish_pass(current)
         else:
             self.is_exhausted = True
         self.ready[:] = [block]
@@ -74,8 +74,8 @@ class SamplerIterator(itertools.chain):
     def state_dict(self) -> State:
         """Where this pass stands, as plain Python values."""
         refiller = self._refiller
-        return refiller.sampler._save(
-            refiller.current or refiller.sampler._preview(refiller.batching)
+        return refiller.sampler._save_pass(
+            refiller.current or refiller.sampler._preview_pass(refiller.batching)
         )
 
     def load_state_dict(self, state: State) -> None:

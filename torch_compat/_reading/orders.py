@@ -16,6 +16,9 @@ from torch_compat._bridge.dlpack import to_host
 from torch_compat._bridge.runtime import on_cpu
 from torch_compat._reading.reader import Chunking, Reader
 
+# An endless pass looks for changes in at most this many weights for each item that it yields.
+_COMPARED_PER_ITEM = 256
+
 
 class Watcher(Protocol):
     def discard_unread(self) -> None: ...
@@ -53,6 +56,17 @@ class Order:
     def description(self) -> State:
         fields = self.fields | {"length": self.length}
         return {name: digest(x) if isinstance(x, np.ndarray) else x for name, x in fields.items()}
+
+    @functools.cached_property
+    def stretch(self) -> int:
+        """The whole laps, in items, after which an endless pass reads its data anew."""
+        cost = max((x.size for x in self.fields.values() if isinstance(x, np.ndarray)), default=1)
+        return self.length * -(-cost // (_COMPARED_PER_ITEM * self.length))
+
+    def is_same_as(self, other: "Order") -> bool:
+        """Samplers keep an order over arrays for as long as those are unchanged."""
+        has_arrays = any(isinstance(x, np.ndarray) for x in self.fields.values())
+        return self is other or (not has_arrays and self.description == other.description)
 
     def block_size(self, batch_size: int | None) -> int:
         """How many items to compute at a time. A larger batch is computed whole."""

@@ -31,6 +31,7 @@ class Pass:
     is_endless: bool
     batching: Batching | None
     iterator: weakref.ref[Any] | None = None  # dead once the pass is abandoned
+    is_counted: bool = True  # towards its sampler's epochs
 
     def __post_init__(self) -> None:
         if self.is_endless and not self.order.length:
@@ -54,6 +55,9 @@ class Pass:
         computed, _, unread = self._block
         return computed - operator.length_hint(unread)
 
+    def is_running(self) -> bool:
+        return bool(self.iterator and self.iterator() and self.remaining())
+
     def position(self) -> Position:
         """Where a pass would start that went on from this one."""
         consumed = self.start.consumed + self.taken() * self.unit * self.shard.replicas
@@ -61,10 +65,10 @@ class Pass:
         return self.start._replace(consumed=min(consumed, limit))
 
     def remaining(self) -> int:
-        """The units left in this epoch or, if the pass is endless, in this lap of the order."""
+        """The units left in this epoch or, if the pass is endless, before its data is read anew."""
         if not self.is_endless:
             return self.units - self.taken()
-        left = self.order.length - self.position().consumed % self.order.length
+        left = self.order.stretch - self.position().consumed % self.order.stretch
         return -(-left // (self.unit * self.shard.replicas))
 
     def next_block(self, most_units: int) -> Iterator[Any]:

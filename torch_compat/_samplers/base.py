@@ -1,5 +1,6 @@
 """What a user can ask of every sampler."""
 
+import operator
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,7 +14,7 @@ from jaxsample.streams._settings import Setting
 from torch_compat._addressing.epochs import Position
 from torch_compat._addressing.seeds import SeedLike
 from torch_compat._addressing.shards import ShardSpec
-from torch_compat._reading.gather import gather_in_order
+from torch_compat._reading.gather import gather_in_order, require_one_each
 from torch_compat._reading.iterator import SamplerIterator
 from torch_compat._samplers.pass_source import PassSource
 
@@ -31,7 +32,8 @@ class Sampler(PassSource, data.Sampler[T]):
     With it, the order is a function of the seed and the epoch.
 
     For a sampler of your own, define `__iter__` and `__len__`, as in torch. To `shard` it, pass
-    `seed=`, and let `__iter__` take its randomness from `self.seed` and `self.epoch`.
+    `seed=`, and let `__iter__` take its randomness from `self.seed` and `self.epoch`. Only
+    `set_epoch` and a shard move that epoch.
 
     Attributes:
         seed: The 64-bit seed, or None if each pass draws its own.
@@ -79,7 +81,7 @@ class Sampler(PassSource, data.Sampler[T]):
         from torch_compat._samplers.views import view_of
 
         seed = self.seed if self._is_seeded else None
-        return view_of(self, seed, self._shard() if self._is_sharded else None, True)
+        return view_of(self, seed, self._shard_spec() if self._is_sharded else None, True)
 
     def batched(
         self,
@@ -120,18 +122,23 @@ class Sampler(PassSource, data.Sampler[T]):
 
         Without a seed this changes no order.
         """
-        self._epochs.set_epoch(read_count(epoch, "epoch", 0, MAX_EPOCH))
+        self._epoch_state.set_epoch(read_count(epoch, "epoch", 0, MAX_EPOCH))
 
     def seek(self, epoch: int, consumed: int) -> None:
         """Start the next pass after `consumed` items of `epoch`, counted over all ranks."""
         epoch, length = read_count(epoch, "epoch", 0, MAX_EPOCH), MAX_LENGTH
-        if not self._is_endless:
-            length = self._length()
+        if consumed and self._overrides_iter():
+            raise TypeError(
+                "seek cannot skip items in a subclass's own __iter__: seek in sampler.shard(...), "
+                "or resume with StatefulDataLoader"
+            )
+        if consumed and not self._is_endless:
+            length = self._epoch_length()
         # A caller that counts whole rounds has counted their padding too.
-        consumed = read_count(consumed, "consumed", 0, length + self._shard().replicas - 1)
+        consumed = read_count(consumed, "consumed", 0, length + self._shard_spec().replicas - 1)
         if not self._is_seeded:
             raise ValueError("each pass has a new order, so there is none to seek in: pass seed=")
-        self._epochs.seek(Position(epoch, 0, min(consumed, length)))
+        self._epoch_state.seek(Position(epoch, 0, min(consumed, length)))
 
     def gather(self, values: Any, group: ProcessGroup | None = None) -> Any:
         """Every rank's `values` from the latest pass, in the global order and without padding.
@@ -145,13 +152,14 @@ class Sampler(PassSource, data.Sampler[T]):
         if self._overrides_iter():
             if self._is_sharded:
                 raise TypeError("gather cannot know how a subclass's own __iter__ splits the items")
+            require_one_each(len(self), values, 0, 1)
             return values
-        return gather_in_order(self._latest or self._preview(None), values, group)
+        return gather_in_order(self._latest_pass or self._preview_pass(None), values, group)
 
     @property
     def epoch(self) -> int:
         """The epoch of the next pass. Assigning it is `set_epoch`."""
-        return vars(self).get("epoch", self._epochs.upcoming.epoch)
+        return vars(self).get("epoch", self._epoch_state.upcoming.epoch)
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
@@ -167,10 +175,10 @@ class Sampler(PassSource, data.Sampler[T]):
         """What the next pass yields, which after `seek` is the rest of the epoch."""
         if self._is_endless:
             raise TypeError("an endless sampler has no len()")
-        return self._shard().count(self._length() - self._skipped())
+        return self._shard_spec().count(self._epoch_length() - self._items_skipped())
 
-    def __bool__(self) -> bool:  # an endless sampler has no len to ask
-        return True
+    def __bool__(self) -> bool:
+        return operator.length_hint(self, 1) > 0  # an endless sampler has no len
 
     def _overrides_iter(self) -> bool:
         return type(self).__iter__ is not Sampler.__iter__
@@ -183,7 +191,7 @@ class BuiltInSampler(Sampler[T]):
     def num_samples(self) -> int:
         """This rank's items in a whole epoch."""
         own = vars(self).get("num_samples")
-        return self._shard().count(self._length()) if own is None else own
+        return self._shard_spec().count(self._epoch_length()) if own is None else own
 
     @num_samples.setter
     def num_samples(self, count: int) -> None:

@@ -30,11 +30,11 @@ class SequentialSampler(BuiltInSampler[int], data.SequentialSampler):
     def __init__(self, data_source: Sized) -> None:
         self.data_source = data_source
 
-    def _length(self) -> int:
+    def _epoch_length(self) -> int:
         return len(self.data_source)
 
-    def _order(self) -> Order:
-        size = self._length()
+    def _current_order(self) -> Order:
+        size = self._epoch_length()
         stream = streams.Sequential(size) if size else None
         return Order(stream, sampler="SequentialSampler", size=size)
 
@@ -50,6 +50,9 @@ class RandomSampler(BuiltInSampler[int]):
     """
 
     _changing_fields = "size", "length"
+    _takes_a_trainers_seed = (
+        True  # for subclasses, which trainers do not replace as they do torch's
+    )
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
         is_unseeded = bool(arguments or options) and options.get("seed") is None
@@ -81,11 +84,15 @@ class RandomSampler(BuiltInSampler[int]):
     def num_samples(self, count: int) -> None:
         self._num_samples = read_length(count)
 
-    def _length(self) -> int:
+    def _epoch_length(self) -> int:
         return self.num_samples
 
-    def _order(self) -> Order:
-        size, length, replacement = len(self.data_source), self._length(), bool(self.replacement)
+    def _current_order(self) -> Order:
+        size, length, replacement = (
+            len(self.data_source),
+            self._epoch_length(),
+            bool(self.replacement),
+        )
         if length and not size:
             raise ValueError("data_source is empty")
         kind = streams.Uniform if replacement else streams.Shuffled
@@ -97,11 +104,11 @@ class UnseededRandomSampler(RandomSampler, data.RandomSampler):
     """Trainers replace torch's `RandomSampler` with one that all ranks agree on, and so this."""
 
 
-class SubsetRandomSampler(BuiltInSampler[Any]):
+class SubsetRandomSampler(BuiltInSampler[Any], data.SubsetRandomSampler):
     """The items of `indices`, shuffled. Each pass reads them anew."""
 
     _changing_fields = "indices", "length"
-    _cached: ListedOrder | None = None
+    _cached_order: ListedOrder | None = None
     _cached_from: Any = None
 
     def __init__(
@@ -114,12 +121,12 @@ class SubsetRandomSampler(BuiltInSampler[Any]):
         self._take_seed(generator, seed)
         self.indices = indices
 
-    def _length(self) -> int:
+    def _epoch_length(self) -> int:
         return len(self.indices)
 
-    def _order(self) -> Order:
+    def _current_order(self) -> Order:
         # Comparing a list of integers takes far less time than converting it.
-        indices, cached = self.indices, self._cached
+        indices, cached = self.indices, self._cached_order
         is_plain = type(indices) in (list, tuple, range) and indices and type(indices[0]) is int
         if cached and is_plain and indices == self._cached_from:
             return cached
@@ -127,5 +134,5 @@ class SubsetRandomSampler(BuiltInSampler[Any]):
         if not cached or keys.dtype == object or not np.array_equal(keys, cached.items):
             stream = streams.Shuffled(0, len(keys)) if len(keys) else None
             cached = ListedOrder(keys, stream, sampler="SubsetRandomSampler", indices=keys)
-        self._cached, self._cached_from = cached, indices[:] if is_plain else None
+        self._cached_order, self._cached_from = cached, indices[:] if is_plain else None
         return cached

@@ -1,6 +1,7 @@
 """Samplers in batches."""
 
 import copy
+import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ from torch_compat._samplers.base import Sampler
 from torch_compat._samplers.distributed import DistributedSampler
 from torch_compat._samplers.views import SamplerView
 
-# Lightning puts a DistributedSampler inside a batch sampler. It does the work of these alone.
+# Lightning replaces a batch sampler's sampler with its own. For these, nothing is lost by that.
 _REPLACEABLE = data.RandomSampler, data.SequentialSampler, DistributedSampler
 
 
@@ -63,9 +64,10 @@ class BatchSampler(data.BatchSampler):
     def seek(self, epoch: int, consumed: int) -> None:
         """As `Sampler.seek`: `consumed` counts items, not batches."""
         sampler = self._our_sampler("seek")
-        if not sampler._is_endless:  # a caller may have counted a short last batch as a whole one
-            length = sampler._length()
-            if length < consumed < length + self.batch_size * sampler._shard().replicas:
+        # A caller may have counted a short last batch as a whole one.
+        if not (sampler._is_endless or sampler._overrides_iter()):
+            length = sampler._epoch_length()
+            if length < consumed < length + self.batch_size * sampler._shard_spec().replicas:
                 consumed = length
         sampler.seek(epoch, consumed)
 
@@ -86,11 +88,11 @@ class BatchSampler(data.BatchSampler):
         if not (batching.tensors or batching.settings or batching.item_seeds):
             return super().__iter__()
         listed = SamplerView(sampler, sampler.seed if sampler._is_seeded else None, None, False)
-        listed._epochs = sampler._epochs
+        listed._epoch_state = sampler._epoch_state
         return SamplerIterator.over(listed, batching)
 
-    def __bool__(self) -> bool:  # an endless sampler has no len to ask
-        return True
+    def __bool__(self) -> bool:
+        return operator.length_hint(self, 1) > 0  # an endless sampler has no len
 
     def _our_sampler(self, method: str) -> Sampler[Any]:
         if not isinstance(self.sampler, Sampler):

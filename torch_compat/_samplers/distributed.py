@@ -22,12 +22,12 @@ class DistributedSampler(BuiltInSampler[T], data.DistributedSampler):
     Ranks are evened out by dropping the tail with `drop_last`, or else by repeating the first
     items; with `pad=False`, they yield each item exactly once between them.
 
-    Without `seed=` it has the seed 0 and, like torch's, stays in epoch 0 until `set_epoch`.
-    With it, it equals `RandomSampler(dataset, seed=seed).shard(num_replicas, rank)`.
+    Its epochs are those of `RandomSampler(dataset, seed=seed).shard(num_replicas, rank)`. Like
+    torch's, it starts out set to epoch 0, so that ranks agree whatever passes each makes.
     """
 
     dataset: Any
-    _is_seeded = _is_sharded = _pad = True
+    _is_seeded = _is_sharded = _pads_ranks = True
     _changing_fields = "size", "length"
 
     def __init__(
@@ -36,16 +36,16 @@ class DistributedSampler(BuiltInSampler[T], data.DistributedSampler):
         num_replicas: int | None = None,
         rank: int | None = None,
         shuffle: bool = True,
-        seed: SeedLike | None = None,
+        seed: SeedLike = 0,
         drop_last: bool = False,
         *,
         pad: bool = True,
     ) -> None:
         shard = ShardSpec.read(num_replicas, rank, pad, drop_last)
-        self.num_replicas, self.rank, self._pad, self.drop_last = shard
+        self.num_replicas, self.rank, self._pads_ranks, self.drop_last = shard
         self.dataset, self.shuffle = dataset, shuffle
-        self.seed = 0 if seed is None else seed if type(seed) is int else seeds.as_integer(seed)
-        self._epochs.is_set = seed is None
+        self.seed = seed if type(seed) is int else seeds.as_integer(seed)
+        self._epoch_state.is_set = True
         read_count(len(dataset), "size", 0, MAX_SIZE)
 
     def set_epoch(self, epoch: int) -> None:
@@ -53,7 +53,7 @@ class DistributedSampler(BuiltInSampler[T], data.DistributedSampler):
 
     @property
     def epoch(self) -> int:
-        return self._epochs.upcoming.epoch
+        return self._epoch_state.upcoming.epoch
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
@@ -63,7 +63,7 @@ class DistributedSampler(BuiltInSampler[T], data.DistributedSampler):
     def total_size(self) -> int:
         """What all ranks together yield in an epoch. If assigned, the order is cut or repeated."""
         own = vars(self).get("total_size")
-        return self._shard().total(self._length()) if own is None else own
+        return self._shard_spec().total(self._epoch_length()) if own is None else own
 
     @total_size.setter
     def total_size(self, count: int) -> None:
@@ -74,18 +74,18 @@ class DistributedSampler(BuiltInSampler[T], data.DistributedSampler):
         return bool(self.shuffle)
 
     def __len__(self) -> int:
-        return super().__len__() if self._skipped() else self.num_samples
+        return super().__len__() if self._items_skipped() else self.num_samples
 
-    def _shard(self) -> ShardSpec:
+    def _shard_spec(self) -> ShardSpec:
         if "total_size" in vars(self):
             return ShardSpec(self.num_replicas, self.rank)
-        return ShardSpec(self.num_replicas, self.rank, self._pad, bool(self.drop_last))
+        return ShardSpec(self.num_replicas, self.rank, self._pads_ranks, bool(self.drop_last))
 
-    def _length(self) -> int:
+    def _epoch_length(self) -> int:
         return self.total_size if "total_size" in vars(self) else len(self.dataset)
 
-    def _order(self) -> Order:
-        size, length, shuffle = len(self.dataset), self._length(), self._is_random
+    def _current_order(self) -> Order:
+        size, length, shuffle = len(self.dataset), self._epoch_length(), self._is_random
         stream = None
         if size:
             stream = streams.Shuffled(0, size) if shuffle else streams.Sequential(size)

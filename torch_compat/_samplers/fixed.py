@@ -1,5 +1,8 @@
 """Samplers whose order is settled when they are made."""
 
+from inspect import signature
+from typing import Any
+
 from jaxsample import streams
 from jaxsample._wide import Wide, to_int
 from torch_compat._reading.orders import Order, build_on_host
@@ -14,7 +17,15 @@ class FixedSampler(Sampler[T]):
         """The items in a whole epoch."""
         return self._fixed.length
 
-    def _order(self) -> Order:
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An assignment to an argument's name would look as if it changed the order."""
+        is_ours = type(self).__module__.startswith("torch_compat.")
+        is_argument = is_ours and name[0] != "_" and name in signature(type(self)).parameters
+        if is_argument and name not in ("generator", "seed"):
+            raise AttributeError(f"a {type(self).__name__} keeps the {name} it was made with")
+        super().__setattr__(name, value)
+
+    def _current_order(self) -> Order:
         return self._fixed
 
 

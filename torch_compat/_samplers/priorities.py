@@ -45,7 +45,7 @@ class PrioritizedSampler(FixedSampler[int]):
         [2, 2, 2]
     """
 
-    _is_live = True
+    _saves_its_data = True
     _fixed: "_PriorityOrder"
 
     def __init__(

@@ -29,30 +29,44 @@ class SamplerView(Sampler[T]):
         source = sampler._source if isinstance(sampler, SamplerView) else sampler
         if is_endless and source._overrides_iter():
             raise TypeError("a subclass with its own __iter__ cannot be made endless: loop over it")
-        self._source: Sampler[T] = source
+        self._source: Any = source
         self._spec, self._is_sharded = shard or ShardSpec(), shard is not None
         source._check_shard(self._spec)
         self.num_replicas, self.rank = self._spec.replicas, self._spec.rank
         self.seed, self._is_seeded, self._is_endless = seed, seed is not None, is_endless
         self._seed_was_drawn = self._is_seeded and not source._is_seeded
-        self._is_random, self._is_live = source._is_random, source._is_live
+        self._is_random, self._saves_its_data = source._is_random, source._saves_its_data
         self._pads_by_default = source._pads_by_default
         is_listed = source._overrides_iter()
         self._changing_fields = ("listed", "length") if is_listed else source._changing_fields
-        self._epochs = sampler.__getstate__()["_epochs"]
+        self._epoch_state = sampler._copy_epochs()
         if self._is_sharded and not sampler._is_sharded:
-            self._epochs = self._epochs.for_shard()
-        self._epochs.is_endless = is_endless
+            self._epoch_state = self._epoch_state.for_shard()
+        self._epoch_state.is_endless = is_endless
 
     @property
     def num_samples(self) -> int:
         """This rank's items in a whole epoch."""
-        return self._spec.count(self._length())
+        return self._spec.count(self._epoch_length())
+
+    @num_samples.setter
+    def num_samples(self, count: int) -> None:
+        if self._is_sharded:
+            raise AttributeError("assign num_samples, for all ranks, on the unsharded sampler")
+        self._source.num_samples = count
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
-        if type(self._source).set_epoch is not Sampler.set_epoch:  # as for a curriculum
-            self._source.set_epoch(self.epoch)
+        self._tell_source(self.epoch)
+
+    def seek(self, epoch: int, consumed: int) -> None:
+        self._tell_source(epoch)  # first, as its length may depend on the epoch
+        super().seek(epoch, consumed)
+
+    def _tell_source(self, epoch: int) -> None:
+        """A subclass may change its data in `set_epoch`, as for a curriculum."""
+        if type(self._source).set_epoch is not Sampler.set_epoch:
+            self._source.set_epoch(epoch)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -66,19 +80,21 @@ class SamplerView(Sampler[T]):
         else:
             setattr(self._source, name, value)
 
-    def _shard(self) -> ShardSpec:
+    def _shard_spec(self) -> ShardSpec:
         return self._spec
 
-    def _length(self) -> int:
+    def _epoch_length(self) -> int:
         source = self._source
-        return len(source) if source._overrides_iter() else source._length()
+        return len(source) if source._overrides_iter() else source._epoch_length()
 
-    def _order(self) -> Order:
-        return self._source._order()
+    def _current_order(self) -> Order:
+        return self._source._current_order()
 
     def _order_at(self, seed: int, position: Position) -> Order:
         return (
-            self._list_source(seed, position) if self._source._overrides_iter() else self._order()
+            self._list_source(seed, position)
+            if self._source._overrides_iter()
+            else self._current_order()
         )
 
     def _fields_that_may_differ(self, checkpoint: Checkpoint) -> Collection[str]:
@@ -87,10 +103,12 @@ class SamplerView(Sampler[T]):
     def _list_source(self, seed: int, position: Position) -> Order:
         """Run a subclass's own `__iter__` through a whole pass, with this view's seed and epoch."""
         source, most = self._source, len(self._source)
-        own = {name: getattr(source, name) for name in ("seed", "_is_seeded", "_epochs")}
         epochs = Epochs(source._is_sharded, upcoming=position._replace(consumed=0), is_set=True)
-        lent = {"_is_seeded": True, "_epochs": epochs, "_same_starts": (None, 0)}
-        vars(source).update(lent, seed=seed)
+        lent = {"seed": seed, "_is_seeded": True, "_epoch_state": epochs, "_has_warned": True}
+        if "epoch" in vars(source) and type(source).set_epoch is Sampler.set_epoch:
+            lent["epoch"] = position.epoch  # an attribute of its own, which nothing else would set
+        own = {name: getattr(source, name) for name in lent}
+        vars(source).update(lent)
         try:
             items = list(itertools.islice(source, most + 1))
         finally:
@@ -102,10 +120,12 @@ class SamplerView(Sampler[T]):
         return ListedOrder(keys, stream, sampler=type(source).__name__, listed=keys)
 
 
-class ShardedSampler(SamplerView[T], data.DistributedSampler):  # type: ignore[override]
+class ShardedSampler(SamplerView[T], data.DistributedSampler):
     """Being torch's `DistributedSampler` tells trainers not to split it again."""
 
-    drop_last = False
+    @property
+    def drop_last(self) -> bool:  # type: ignore[override]
+        return self._spec.drop
 
     @property
     def dataset(self) -> Any:  # type: ignore[override]
@@ -117,4 +137,4 @@ class ShardedSampler(SamplerView[T], data.DistributedSampler):  # type: ignore[o
 
     @property
     def total_size(self) -> int:  # type: ignore[override]
-        return self._spec.total(self._length())
+        return self._spec.total(self._epoch_length())

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils import data
 
 from jaxsample import _urn, streams
 from jaxsample._inputs import MAX_ITEMS, read_count
@@ -17,7 +18,7 @@ from torch_compat._reading.orders import Order, build_on_host
 from torch_compat._samplers.base import BuiltInSampler, read_flag, read_length
 
 
-class WeightedRandomSampler(BuiltInSampler[int]):
+class WeightedRandomSampler(BuiltInSampler[int], data.WeightedRandomSampler):
     """`num_samples` exact weighted draws an epoch, from up to 2**29 weights of any scale.
 
     As in torch, `weights` becomes a float64 tensor, which each pass checks and reads anew.
@@ -29,7 +30,7 @@ class WeightedRandomSampler(BuiltInSampler[int]):
 
     _changing_fields = "weights", "size", "length"
     _given_dtype: np.dtype[Any] = np.dtype(np.float64)
-    _cached: Order | None = None
+    _cached_order: Order | None = None
 
     def __init__(
         self,
@@ -57,12 +58,12 @@ class WeightedRandomSampler(BuiltInSampler[int]):
         read_count(len(values), "the number of weights", 0, most)
         return values
 
-    def _length(self) -> int:
+    def _epoch_length(self) -> int:
         return self.num_samples
 
-    def _order(self) -> Order:
-        weights, length = np.asarray(self._read_weights(self.weights)), self._length()
-        replace, cached = bool(self.replacement), self._cached
+    def _current_order(self) -> Order:
+        weights, length = np.asarray(self._read_weights(self.weights)), self._epoch_length()
+        replace, cached = bool(self.replacement), self._cached_order
         is_alike = cached and (cached.length, cached.fields["replacement"]) == (length, replace)
         if cached and is_alike and np.array_equal(weights, cached.fields["weights"]):
             return cached
@@ -76,8 +77,8 @@ class WeightedRandomSampler(BuiltInSampler[int]):
                 lambda: streams.Weighted(0, length, weights=values, replace=replace)
             )
         fields = {"replacement": replace, "size": len(weights), "weights": weights}
-        self._cached = Order(stream, sampler="WeightedRandomSampler", **fields)
-        return self._cached
+        self._cached_order = Order(stream, sampler="WeightedRandomSampler", **fields)
+        return self._cached_order
 
     def _fields_that_may_differ(self, checkpoint: Checkpoint) -> Collection[str]:
         """Independent draws lose nothing by going on with weights that were edited meanwhile."""

@@ -6,7 +6,7 @@ each pass.
 
 import sys
 
-from torch_compat._trainers import accelerate, lightning, torchdata, transformers
+from torch_compat._trainers import accelerate, ignite, lightning, torchdata, transformers
 from torch_compat._trainers.callers import Callers, PassStart
 
 __all__ = ["PassStart", "meet_trainers"]
@@ -15,6 +15,6 @@ __all__ = ["PassStart", "meet_trainers"]
 def meet_trainers(start: PassStart) -> None:
     callers = Callers(sys._getframe(1))
     # torchdata comes last, as it judges the epoch that the others have settled.
-    for stack in lightning, accelerate, transformers, torchdata:
+    for stack in lightning, ignite, accelerate, transformers, torchdata:
         with callers.recognising(stack.__name__.rpartition(".")[2]):
             stack.meet(callers, start)

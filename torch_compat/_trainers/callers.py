@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
+import importlib
 import operator
-import sys
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -13,31 +13,39 @@ from typing import Any
 from torch_compat._addressing.epochs import Epochs
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class PassStart:
-    """A pass that is about to start. A stack may move its `epochs`, and set the last three."""
+    """A pass that is about to start. A stack may move its `epochs`, and set the later fields."""
 
     epochs: Epochs
     replicas: int
     is_seeded: bool
     is_random: bool
-    is_live: bool  # its data changes while it runs, and is part of its state
+    saves_its_data: bool
     is_loading: bool
-    count_restarts: bool = False  # the trainer numbers epochs from 0 in each process
+
+    trainer_calls: int = 0  # how many of the last `set_epoch` calls were a trainer's own count
+    shared_seed: int | None = None  # what the trainer would give to torch's `RandomSampler`
     needs_lists: bool = False  # the trainer cannot handle tensor batches
     state_is_stale: bool = False  # the trainer has left the epoch of the state being loaded
+    is_discarded: bool = False  # the loader will read past all of it, and start another
 
-    def follow_highest_epoch(self, *others: int) -> None:
-        """A trainer's own count must not undo an epoch that the user has just set."""
-        self.count_restarts = True
-        if (highest := max((*self.epochs.asked, *others), default=0)) > self.epochs.upcoming.epoch:
-            self.epochs.go_to(highest)
+    def overrule_count(self, trainer_calls: int) -> None:
+        """A trainer's own count of passes gives way to the user's `set_epoch` or `seek`."""
+        epochs, self.trainer_calls = self.epochs, trainer_calls
+        by_user = epochs.requests[:-trainer_calls]
+        resumed = epochs.renumbering[1] if epochs.renumbering else epochs.resume_epoch or 0
+        # The HF Trainer passes its own count in the user's place, so that too may have restarted.
+        if by_user and (by_user[-1] != epochs.requests[-1] or by_user[-1] >= resumed):
+            epochs.go_to(by_user[-1])
+        elif not by_user and epochs.resume_epoch is not None:
+            epochs.go_to(epochs.resume_epoch)
 
     @property
     def is_shortened(self) -> bool:
         """Whether `seek` has made `len` less than a whole epoch."""
-        sought = self.epochs.sought
-        return bool(sought and sought.consumed and not self.epochs.is_endless)
+        epochs = self.epochs
+        return epochs.is_sought and epochs.upcoming.consumed > 0 and not epochs.is_endless
 
 
 class Callers:
@@ -50,25 +58,25 @@ class Callers:
         }
         self._packages = {module.partition(".")[0] for module, _ in self._frames}
 
-    def find(self, module: str, *methods: str) -> Any:
+    def find(self, module: str, *methods: str, variable: str = "self") -> Any:
         """The object that is running one of these methods, or None.
 
         Raises:
-            AttributeError, KeyError: The package is calling, but no longer has the method.
+            AttributeError, ImportError, KeyError: The package is calling, but has changed.
         """
         if module.partition(".")[0] not in self._packages:
             return None
         for method in methods:
             if frame := self._frames.get((module, method)):
-                return frame.f_locals["self"]
-            operator.attrgetter(method)(sys.modules[module])
+                return frame.f_locals[variable]
+            operator.attrgetter(method)(importlib.import_module(module))
         return None
 
     @contextlib.contextmanager
     def recognising(self, stack: str) -> Iterator[None]:
         try:
             yield
-        except (AttributeError, KeyError) as error:
+        except (AttributeError, ImportError, KeyError) as error:
             warnings.warn(
                 f"torch_compat does not recognise this version of {stack} ({error!r}), so it "
                 "cannot check how the sampler is sharded and resumed. Call the sampler's set_epoch "

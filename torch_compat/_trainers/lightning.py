@@ -17,12 +17,14 @@ def _meet_fabric(callers: Callers, start: PassStart, package: str) -> None:
             "Lightning is splitting a sampler that is sharded already, which would lose most of "
             "its data: pass use_distributed_sampler=False"
         )
+    if callers.find(f"{package}.wrappers", "_FabricDataLoader.__iter__") is not None:
+        start.overrule_count(trainer_calls=1)
     if wrapper is not None and start.is_shortened:
         raise RuntimeError(
             "Lightning's wrapper cannot go on from the middle of an epoch: give it sampler.shard()"
         )
-    if callers.find(f"{package}.wrappers", "_FabricDataLoader.__iter__") is not None:
-        start.follow_highest_epoch()
+    if wrapper is not None:
+        start.shared_seed = wrapper.seed
 
 
 def _meet_trainer(callers: Callers, start: PassStart, package: str) -> None:
@@ -35,15 +37,19 @@ def _meet_trainer(callers: Callers, start: PassStart, package: str) -> None:
             "Lightning reads len once, so after this seek it would cut every later epoch short: "
             "resume with StatefulDataLoader, or pass reload_dataloaders_every_n_epochs=1"
         )
-    is_early = callers.find(fit_loop, "_FitLoop.setup_data") is not None
-    if not is_early or callers.find(f"{package}.loops.fetchers", "_DataFetcher.__iter__") is None:
+    epochs = start.epochs
+    if callers.find(fit_loop, "_FitLoop.setup_data") is None:
+        if epochs.applied_early is not None:  # Lightning's own call never reached this sampler
+            epochs.is_set, epochs.applied_early = False, None
+            epochs.go_to(epochs.upcoming.epoch + 1)
+        return
+    if callers.find(f"{package}.loops.fetchers", "_DataFetcher.__iter__") is None:
         return
     progress, is_between = loop.epoch_progress.current, loop.epoch_loop.batch_progress.is_last_batch
     epoch = progress.started if is_between else progress.processed
-    start.state_is_stale = is_between
-    start.epochs.set_early = None
-    start.epochs.set_epoch(epoch)
+    start.state_is_stale, epochs.applied_early = is_between, None
+    epochs.set_epoch(epoch)
     # Lightning trains on this pass in its first epoch, and after a resume. Otherwise it drops it.
     is_reloading = callers.find(fit_loop, "_FitLoop.on_advance_start") is not None
     if not is_reloading and (epoch == 0 or trainer.ckpt_path is not None):
-        start.epochs.set_early = epoch
+        epochs.applied_early = epoch
