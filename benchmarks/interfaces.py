@@ -91,6 +91,7 @@ def samplers_over(n):
     items, weights = range(n), torch.tensor(random_weights(n))
     labels, lengths = torch.arange(n) % 7, (300 * weights).long() + 1
     for name, make in {
+        "SequentialSampler": lambda module: module.SequentialSampler(items),
         "RandomSampler": lambda module: module.RandomSampler(items),
         "RandomSampler, replacement": lambda module: module.RandomSampler(items, True),
         "SubsetRandomSampler": lambda module: module.SubsetRandomSampler(np.arange(n)),

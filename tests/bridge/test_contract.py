@@ -135,14 +135,14 @@ def test_starting_one_order_again_and_again_warns_once(make):
 @pytest.mark.parametrize("failing_read", [1, 2])
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 def test_a_pass_goes_on_after_an_error(make, monkeypatch, error, failing_read):
-    expected, read, reads = order(make), Pass._read_backwards, itertools.count(1)
+    expected, read, reads = order(make), Pass._read_block, itertools.count(1)
 
     def interrupted(*arguments):
         if next(reads) == failing_read:
             raise error
         return read(*arguments)
 
-    monkeypatch.setattr(Pass, "_read_backwards", interrupted)
+    monkeypatch.setattr(Pass, "_read_block", interrupted)
     for sampler in make(), make().endless():
         iterator, seen, reads = iter(sampler), [], itertools.count(1)
         with pytest.raises(error):

@@ -280,3 +280,14 @@ def test_a_state_from_another_configuration(saved, loaded, text):
 def test_bad_arguments(call, error, text):
     with pytest.raises(error, match=text):
         call()
+
+
+def test_saving_at_every_step_changes_no_item():
+    def sampler():
+        return tc.RandomSampler(range(150_001), seed=0)
+
+    iterator, seen = iter(sampler()), []
+    while step := take(iterator, 4096):
+        seen += step
+        assert iterator.state_dict()["consumed"] == len(seen)
+    assert seen == list(sampler())

@@ -52,8 +52,13 @@ class Pass:
         self._block: tuple[int, MutableSequence[Any], Iterator[Any]] = 0, [], iter(())
 
     def taken(self) -> int:
-        computed, _, unread = self._block
-        return computed - operator.length_hint(unread)
+        computed, block, unread = self._block
+        if isinstance(block, array.array):
+            # An array's iterator cannot tell how much is left. A list's can, so move the rest.
+            rest: list[Any] = []
+            self._block = computed, rest, iter(rest)
+            rest.extend(unread)
+        return computed - operator.length_hint(self._block[2])
 
     def is_running(self) -> bool:
         return bool(self.iterator and self.iterator() and self.remaining())
@@ -73,21 +78,23 @@ class Pass:
 
     def next_block(self, most_units: int) -> Iterator[Any]:
         taken, batch_size = self.taken(), self.batching.size if self.batching else None
+        if operator.length_hint(unread := self._block[2]):  # which `taken` has moved
+            return unread
         size = min(self.order.block_size(batch_size), self._most_ahead)
         units = max(min(size // self.unit, most_units), 1)
         self._most_ahead = min(2 * self._most_ahead, _FAR_AHEAD)
         count = units * self.unit
         if not self.is_endless:
             count = min(count, self.items - taken * self.unit)
-        block = self._read_backwards(self.position().consumed, count)
-        unread = reversed(block)
+        block = self._read_block(self.position().consumed, count)
+        unread = iter(block)
         self._block = taken + units, block, unread
         return unread
 
     def discard_unread(self) -> None:
         """Compute again what was not yet taken, because its data has changed."""
-        block = self._block[1]
-        self._block = self.taken(), [], iter(())
+        taken, block = self.taken(), self._block[1]
+        self._block = taken, [], iter(())
         del block[:]  # in place, which ends the iterator that is reading it
         self._most_ahead = _JUST_AHEAD
 
@@ -99,14 +106,13 @@ class Pass:
         )
         return self.order.places(self.reader, first, count, self.shard)
 
-    def _read_backwards(self, consumed: int, count: int) -> MutableSequence[Any]:
-        """Backwards, because only an array's reversed iterator tells how much of it is left."""
+    def _read_block(self, consumed: int, count: int) -> MutableSequence[Any]:
         first = consumed + self.shard.rank
         items = self.order.read(self.reader, first, count, self.shard)
         if self.batching:
             step = consumed // (self.unit * self.shard.replicas)
-            return self.batching.make(items, self.order.as_python, self.reader, first, step)[::-1]
+            return self.batching.make(items, self.order.as_python, self.reader, first, step)
         if items.ndim > 1 or items.dtype == object:
-            return self.order.as_python(items)[::-1]
+            return self.order.as_python(items)
         # Quicker than a list, as each Python integer is made just before it is used.
-        return array.array(items.dtype.char, items[::-1].tobytes())
+        return array.array(items.dtype.char, items.tobytes())

@@ -27,7 +27,7 @@ class Chunking(NamedTuple):
     """A chunk has one shape, so that nothing compiles twice, and is filled a piece at a time."""
 
     piece: int = 2**13
-    pieces: int = 8
+    pieces: int = 4
     is_live: bool = False  # the data changes, so the next chunk may not be computed early
 
     @property

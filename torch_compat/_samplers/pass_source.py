@@ -60,7 +60,7 @@ class PassSource:
 
     def _take_seed(self, generator: torch.Generator | None, seed: SeedLike | None) -> None:
         if seed is None:
-            # Only now, as Accelerate makes all ranks wait to agree on any `generator` it finds.
+            # A seeded sampler has no such attribute: Accelerate would make all ranks sync it.
             self.generator = generator
         elif generator is None:
             self.seed, self._is_seeded = seeds.as_integer(seed), True

@@ -65,7 +65,7 @@ class SamplerView(Sampler[T]):
 
     def _tell_source(self, epoch: int) -> None:
         """A subclass may change its data in `set_epoch`, as for a curriculum."""
-        if type(self._source).set_epoch is not Sampler.set_epoch:
+        if not type(self._source).set_epoch.__module__.startswith("torch_compat."):
             self._source.set_epoch(epoch)
 
     def __getattr__(self, name: str) -> Any:

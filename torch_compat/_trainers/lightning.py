@@ -25,6 +25,9 @@ def _meet_fabric(callers: Callers, start: PassStart, package: str) -> None:
         )
     if wrapper is not None:
         start.shared_seed = wrapper.seed
+        # Older versions of the wrapper keep `set_epoch` to themselves.
+        if not start.epochs.requests and wrapper.epoch > start.epochs.upcoming.epoch:
+            start.epochs.go_to(wrapper.epoch)
 
 
 def _meet_trainer(callers: Callers, start: PassStart, package: str) -> None:
