@@ -108,12 +108,18 @@ def _join(columns: tuple[Any, ...], sizes: list[int], rows: np.ndarray) -> Any:
         if any(column != columns[0] for column in columns):
             raise ValueError("the datasets give different values for a batch as a whole")
         return columns[0]  # such as one of the batch's settings
-    if list(map(len, columns)) != sizes:
+    if list(map(len, columns)) != sizes or all(map(_may_hold_columns, columns)):
         raise ValueError(
             "to be joined, a batch must be a tensor, array or list with a row for each index, "
             "or a tuple or dict of those"
         )
     return take_rows(columns, rows)
+
+
+def _may_hold_columns(part: Any) -> bool:
+    """Whether a list is square, like `[inputs, labels]` for a batch of two."""
+    is_list = isinstance(part, list) and len(part) > 1
+    return is_list and all(getattr(x, "shape", ())[:1] == (len(part),) for x in part)
 
 
 def _is_batch(key: Any) -> bool:

@@ -83,8 +83,9 @@ def test_a_list_of_columns_is_not_taken_for_rows():
         def __getitem__(self, key):
             return [self.values[key], self.values[key]]
 
-    with pytest.raises(ValueError, match="row for each index"):
-        tc.ConcatDataset([Columns(0, 3), Columns(3, 6)])[torch.arange(4)]
+    for first in 0, 1:
+        with pytest.raises(ValueError, match="row for each index"):
+            tc.ConcatDataset([Columns(0, 3), Columns(3, 6)])[first + torch.arange(4)]
 
 
 @pytest.mark.filterwarnings("ignore:os.fork")

@@ -439,3 +439,12 @@ def test_skipping_in_a_new_order_warns():
     second.load_state_dict(first.state_dict())
     with pytest.warns(UserWarning, match="items will repeat"):
         list(second)
+
+
+def test_a_pass_that_skipping_could_not_resume_warns():
+    sampler = tc.RandomSampler(range(9), seed=0)
+    sampler.set_epoch(3)
+    for _ in range(2):
+        list(StatefulDataLoader(Echo(), 2, sampler=sampler))
+    with pytest.warns(UserWarning, match="could not resume"):
+        list(StatefulDataLoader(Echo(), batch_sampler=data.BatchSampler(sampler, 2, False)))
