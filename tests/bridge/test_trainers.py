@@ -58,7 +58,7 @@ def virtues(ranks):
     return {name for name, value in holds.items() if value}
 
 
-@pytest.mark.parametrize("script", map(str, all_scripts()))
+@pytest.mark.parametrize("script", list(map(str, all_scripts())))
 def test_changing_the_import_makes_no_script_worse(results, script):
     ours, theirs = (results[library][script] for library in ("ours", "torch"))
     assert "runs" in virtues(theirs), theirs
