@@ -448,3 +448,10 @@ def test_a_pass_that_skipping_could_not_resume_warns():
         list(StatefulDataLoader(Echo(), 2, sampler=sampler))
     with pytest.warns(UserWarning, match="could not resume"):
         list(StatefulDataLoader(Echo(), batch_sampler=data.BatchSampler(sampler, 2, False)))
+
+
+def test_ignites_wrapper_leaves_an_epoch_that_was_set_on_the_sampler():
+    wrapped, alone = (tc.RandomSampler(range(40), seed=0) for _ in range(2))
+    for sampler in wrapped, alone:
+        sampler.set_epoch(3)
+    assert list(DistributedProxySampler(wrapped, 2, 0)) == list(alone)[::2]
