@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import torch
 
+from jaxsample._wide import Wide, to_int
 from jaxsample.streams._base import read_seed
 from torch_compat._bridge.dlpack import draw_key, to_host
 
@@ -15,13 +16,11 @@ Draw = Callable[[torch.Generator | None], int]
 
 
 def as_integer(seed: SeedLike) -> int:
-    high, low = map(int, read_seed(seed))
-    return high << 32 | low
+    return to_int(Wide(*read_seed(seed)))
 
 
 def draw(generator: torch.Generator | None) -> int:
-    high, low = to_host(draw_key(generator)).tolist()
-    return high << 32 | low
+    return to_int(Wide(*to_host(draw_key(generator))))
 
 
 def peek(generator: torch.Generator | None) -> int:

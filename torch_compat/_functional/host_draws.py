@@ -1,7 +1,7 @@
 """`multinomial` without JAX, in float64: for small input, and in forked workers.
 
-Each float64 prefix sum is off by at most 2**-53 of the total from the one before it plus the
-item, and the uniforms have 53 bits. That is inside the promise of exactness.
+Two neighbouring prefix sums differ by an item's weight, to within 2**-53 of the total, and the
+uniforms have 53 bits. Both errors are far inside the promise of exactness.
 """
 
 import numpy as np

@@ -44,10 +44,10 @@ class Item(NamedTuple):
 class Batching:
     size: int
     drop_last: bool
-    tensors: bool = False
-    settings: Mapping[str, _settings.Setting] = dataclasses.field(default_factory=dict)
-    settings_every: int = 1
-    item_seeds: bool = False
+    tensors: bool
+    settings: Mapping[str, _settings.Setting]
+    settings_every: int
+    item_seeds: bool
 
     def count(self, items: int) -> int:
         return items // self.size if self.drop_last else -(-items // self.size)

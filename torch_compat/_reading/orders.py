@@ -59,7 +59,7 @@ class Order:
 
     @functools.cached_property
     def stretch(self) -> int:
-        """The whole laps, in items, after which an endless pass reads its data anew."""
+        """How many items an endless pass yields before it reads its data anew: whole laps."""
         cost = max((x.size for x in self.fields.values() if isinstance(x, np.ndarray)), default=1)
         return self.length * -(-cost // (_COMPARED_PER_ITEM * self.length))
 

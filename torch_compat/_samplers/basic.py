@@ -50,9 +50,8 @@ class RandomSampler(BuiltInSampler[int]):
     """
 
     _changing_fields = "size", "length"
-    _takes_a_trainers_seed = (
-        True  # for subclasses, which trainers do not replace as they do torch's
-    )
+    # Trainers replace a subclass of torch's sampler, but not of ours. So it takes their seed.
+    _takes_a_trainers_seed = True
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
         is_unseeded = bool(arguments or options) and options.get("seed") is None
@@ -88,11 +87,8 @@ class RandomSampler(BuiltInSampler[int]):
         return self.num_samples
 
     def _current_order(self) -> Order:
-        size, length, replacement = (
-            len(self.data_source),
-            self._epoch_length(),
-            bool(self.replacement),
-        )
+        size, length = len(self.data_source), self._epoch_length()
+        replacement = bool(self.replacement)
         if length and not size:
             raise ValueError("data_source is empty")
         kind = streams.Uniform if replacement else streams.Shuffled
@@ -101,7 +97,7 @@ class RandomSampler(BuiltInSampler[int]):
 
 
 class UnseededRandomSampler(RandomSampler, data.RandomSampler):
-    """Trainers replace torch's `RandomSampler` with one that all ranks agree on, and so this."""
+    """Being torch's `RandomSampler` lets trainers replace it with one that all ranks agree on."""
 
 
 class SubsetRandomSampler(BuiltInSampler[Any], data.SubsetRandomSampler):

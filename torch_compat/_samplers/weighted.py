@@ -69,9 +69,9 @@ class WeightedRandomSampler(BuiltInSampler[int], data.WeightedRandomSampler):
             return cached
         weights = weights.copy()
         with np.errstate(all="ignore"):
-            narrow = weights.astype(self._given_dtype)
+            narrow = weights.astype(self._given_dtype, copy=False)
         # In the dtype that they came in, weights give the same draws as `js.streams.Weighted`.
-        values = narrow if np.array_equal(narrow, weights) else weights
+        values = narrow if narrow is weights or np.array_equal(narrow, weights) else weights
         with as_sampling_errors():
             stream = build_on_host(
                 lambda: streams.Weighted(0, length, weights=values, replace=replace)

@@ -11,23 +11,24 @@ def meet(callers: Callers, start: PassStart) -> None:
 
 
 def _meet_fabric(callers: Callers, start: PassStart, package: str) -> None:
+    if callers.find(f"{package}.wrappers", "_FabricDataLoader.__iter__") is not None:
+        start.overrule_count(trainer_calls=1)
     wrapper = callers.find(f"{package}.utilities.distributed", "DistributedSamplerWrapper.__iter__")
-    if wrapper is not None and start.replicas > 1 and wrapper.num_replicas > 1:
+    if wrapper is None:
+        return
+    if start.replicas > 1 and wrapper.num_replicas > 1:
         raise RuntimeError(
             "Lightning is splitting a sampler that is sharded already, which would lose most of "
             "its data: pass use_distributed_sampler=False"
         )
-    if callers.find(f"{package}.wrappers", "_FabricDataLoader.__iter__") is not None:
-        start.overrule_count(trainer_calls=1)
-    if wrapper is not None and start.is_shortened:
+    if start.is_shortened:
         raise RuntimeError(
             "Lightning's wrapper cannot go on from the middle of an epoch: give it sampler.shard()"
         )
-    if wrapper is not None:
-        start.shared_seed = wrapper.seed
-        # Older versions of the wrapper keep `set_epoch` to themselves.
-        if not start.epochs.requests and wrapper.epoch > start.epochs.upcoming.epoch:
-            start.epochs.go_to(wrapper.epoch)
+    start.shared_seed = wrapper.seed
+    # Older versions of the wrapper keep `set_epoch` to themselves.
+    if not start.epochs.requests and wrapper.epoch > start.epochs.upcoming.epoch:
+        start.epochs.go_to(wrapper.epoch)
 
 
 def _meet_trainer(callers: Callers, start: PassStart, package: str) -> None:
