@@ -9,6 +9,7 @@ from jaxsample._beam import (
     stochastic_beam_search,
 )
 from jaxsample._categorical import categorical
+from jaxsample._checks import checks
 from jaxsample._choice import choice
 from jaxsample._markov import MarkovChain
 from jaxsample._permutation import permutation, permuted
@@ -36,6 +37,7 @@ __all__ = [
     "ancestral_sampling",
     "beam_search",
     "categorical",
+    "checks",
     "choice",
     "estimators",
     "gather_segments",

@@ -10,11 +10,12 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jaxsample import _bits, _race, _sort, _tree
+from jaxsample import _bits, _race, _tree
 from jaxsample._bits import Purpose
-from jaxsample._checks import BAD_INDEX
+from jaxsample._faults import BAD_INDEX
 from jaxsample._inputs import in_range, read_count
 from jaxsample._mesh import axis_names, is_manual, shared_mesh
+from jaxsample._rows import map_rows
 from jaxsample._weights import Weights, is_sound
 
 
@@ -75,8 +76,12 @@ class Shard:
         own = _race.run(_bits.seed_of(self.own_key(key)), self.tree, min(k, self.tree.weights.size))
         own = own._replace(indices=own.indices + self.offset)
         everyone = jax.tree.map(lambda part: _collect(part, self.axis), own)
-        rank = jnp.vectorize(_sort.descending_order, signature="(n),(n)->(n)")
-        order = rank(everyone.scores, everyone.remainders)[..., :k]
+
+        def rank(number: Array, row: _race.Finish) -> Array:
+            count = min(k, len(row.scores))
+            return _race.top_k_fairly(_bits.seed_of(key), number, row.scores, count, row.remainders)
+
+        order = map_rows(rank, self.peak.shape, everyone)
         return jax.tree.map(lambda part: jnp.take_along_axis(part, order, -1), everyone)
 
     def log_probs(self, weights: Weights, indices: Array) -> Array:

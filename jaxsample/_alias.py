@@ -10,7 +10,9 @@ from jax import Array
 
 from jaxsample import _bits, _tree, _urn
 from jaxsample._bits import Purpose
-from jaxsample._checks import enforce, worst
+from jaxsample._checks import Check, enforce
+from jaxsample._export import exportable
+from jaxsample._faults import Report, worst
 from jaxsample._inputs import Shape, in_range, read_indices, read_shape
 from jaxsample._mesh import compiled
 from jaxsample._reading import read_weights
@@ -19,6 +21,7 @@ from jaxsample._schedule import settle
 from jaxsample._weights import Weights
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class AliasTable:
@@ -36,13 +39,13 @@ class AliasTable:
     _log_probs: Array
 
     @classmethod
-    def build(cls, *, weights: Any = None, logits: Any = None, check: bool = True) -> "AliasTable":
+    def build(cls, *, weights: Any = None, logits: Any = None, check: Check = True) -> "AliasTable":
         """Prepare each row of `[*batch, n]` weights or logits, in O(n), for n up to 2**29.
 
         With `check=False` a bad row draws `iinfo(int32).max` and has NaN log-probabilities.
         """
-        rows = read_weights(weights, logits, deep=True)
-        return enforce(_build(rows), check, rows.locate)
+        rows = read_weights(weights, logits, deep=True, most=_urn.MAX_SIZE)
+        return enforce("AliasTable.build", _build(rows), check, rows.locate)
 
     def sample(self, key: Array, sample_shape: Shape = ()) -> Array:
         """Draw int32 indices of shape `[*sample_shape, *batch]`."""
@@ -57,7 +60,7 @@ class AliasTable:
 
 
 @compiled()
-def _build(weights: Weights) -> tuple[AliasTable, Array]:
+def _build(weights: Weights) -> tuple[AliasTable, Report]:
     tree = _tree.build(weights)
     return AliasTable(_urn.build(tree), tree.log_probs(weights)), worst(tree.faults())
 

@@ -12,16 +12,23 @@ from jax.tree_util import Partial
 
 from jaxsample import _bits, _frontier, _tree
 from jaxsample._bits import Purpose
-from jaxsample._checks import enforce, worst
-from jaxsample._frontier import Method, Moves
-from jaxsample._inputs import read_count, read_data, require_integer, take
-from jaxsample._mesh import compiled
+from jaxsample._checks import Check, enforce
+from jaxsample._faults import Report, worst
+from jaxsample._frontier import Frontier, Method, Moves
+from jaxsample._inputs import AnyArray, read_count, read_data, require_integer, take
+from jaxsample._mesh import compiled, is_staging, spend_key, usual_promotion
 from jaxsample._reading import read_reals, read_weights
-from jaxsample._rows import map_rows, varying_like
+from jaxsample._rows import in_any_lane, map_rows, vary_as
 from jaxsample._subsets import Beam, Draws, Subset
 from jaxsample._weights import Weights
 
 Step = Callable[[Any, Array, Array], tuple[Array, Any]]
+
+_NAMES = {
+    "stochastic": "stochastic_beam_search",
+    "plain": "beam_search",
+    "ancestral": "ancestral_sampling",
+}
 
 
 def stochastic_beam_search(
@@ -33,7 +40,7 @@ def stochastic_beam_search(
     *,
     start_token: Any = 0,
     end_token: int | None = None,
-    check: bool = True,
+    check: Check = True,
 ) -> Subset:
     """Draw k distinct sequences without replacement, for k model calls a step.
 
@@ -45,13 +52,14 @@ def stochastic_beam_search(
         k: How many sequences to draw.
         step: A pure function `(state, previous_token, index) -> (logits, state)` for one
             sequence. A logit of `-inf` masks a token. For vocabularies of different sizes, give
-            a list with one function for each step. A new function, an object or a method
-            compiles again: use `jax.jit` around the call, or pass the parameters in a
-            `jax.tree_util.Partial`.
+            a list with one function for each step. A prefix whose logits are all `-inf` is
+            dropped. In an eager call, a new function, an object or a method compiles again: use
+            `jax.jit` around the call, or pass the parameters in a `jax.tree_util.Partial`.
         state: Any pytree of arrays, for one sequence.
         num_steps: The length of the sequences.
         start_token: The `previous_token` of the first step.
-        end_token: A token that ends a sequence, and pads it from there on.
+        end_token: A token that ends a sequence, and pads it from there on. Once every
+            sequence has ended, `step` is not run again.
         check: Raise on bad logits. Without it, they give `iinfo(int32).max` and NaN.
 
     Returns:
@@ -75,7 +83,7 @@ def beam_search(
     *,
     start_token: Any = 0,
     end_token: int | None = None,
-    check: bool = True,
+    check: Check = True,
 ) -> Beam:
     """Keep the k likeliest prefixes at each step. See `stochastic_beam_search` for arguments."""
     unused_key = np.zeros(2, np.uint32)
@@ -91,14 +99,14 @@ def ancestral_sampling(
     *,
     start_token: Any = 0,
     end_token: int | None = None,
-    check: bool = True,
+    check: Check = True,
 ) -> Draws:
     """Draw k independent sequences. See `stochastic_beam_search` for the arguments."""
     return _search(key, k, step, state, num_steps, start_token, end_token, check, "ancestral")
 
 
 def joint_without_replacement(
-    key: Array, k: int, *, logits: Any = None, bernoulli_logits: Any = None, check: bool = True
+    key: Array, k: int, *, logits: Any = None, bernoulli_logits: Any = None, check: Check = True
 ) -> Subset:
     """Draw k distinct joint values of d independent variables, in O(d k V) rather than O(V**d).
 
@@ -115,32 +123,41 @@ def joint_without_replacement(
     if (logits is None) == (bernoulli_logits is None):
         raise TypeError("pass exactly one of logits= and bernoulli_logits=")
     log_odds = None if logits is not None else read_reals(bernoulli_logits, "bernoulli_logits")
-    rows = read_weights(logits=logits if log_odds is None else _as_pairs(log_odds))
+    rows = read_weights(logits=logits if log_odds is None else _as_pairs(log_odds), deep=True)
     if not rows.batch_shape or not rows.batch_shape[-1]:
         raise ValueError(f"logits must be [*batch, variables, values], got {rows.values.shape}")
     given = rows if log_odds is None else rows.holding(log_odds)
-    return enforce(_joint(key, rows, read_count(k, "k", 1)), check, given.locate)
+    outcome = _joint(key, rows, read_count(k, "k", 1))
+    return enforce("joint_without_replacement", outcome, check, given.locate)
 
 
-@jax.jit
-def _as_pairs(log_odds: Array) -> Array:
-    log_odds = log_odds.astype(jnp.promote_types(log_odds.dtype, np.float32))
-    return jax.nn.log_sigmoid(jnp.stack([-log_odds, log_odds], axis=-1))
+def _as_pairs(log_odds: AnyArray) -> AnyArray:
+    """Logits for 0 and 1, of which the larger is zero, so that log-odds may be infinite."""
+    xp = np if isinstance(log_odds, np.ndarray) else jnp
+    with usual_promotion():
+        log_odds = log_odds.astype(xp.promote_types(log_odds.dtype, np.float32))
+        favours_one = log_odds > 0
+        pair = xp.where(favours_one, -log_odds, 0), xp.where(favours_one, 0, log_odds)
+        return xp.stack(pair, axis=-1)
 
 
 @compiled("k")
-def _joint(key: Array, weights: Weights, k: int) -> tuple[Subset, Array]:
-    def search(number: Array, logits: Array) -> Subset:
+def _joint(key: Array, weights: Weights, k: int) -> tuple[Subset, Report]:
+    def search(number: Array, logits: Weights) -> Subset:
         row_key = jnp.stack(_bits.derive(_bits.seed_of(key), Purpose.ROW, number))
-        step = Partial(_next_variable, logits)
-        return _run(row_key, step, None, jnp.int32(0), k, len(logits), None, "stochastic")[0]
 
-    subset = map_rows(search, weights.batch_shape[:-1], weights.values)
+        def next_variable(frontier: Frontier, inputs: Any) -> tuple[Frontier, Moves]:
+            index, row = inputs
+            rows = jax.tree.map(lambda part: lax.broadcast(part, (k,)), row)
+            return _frontier.advance(row_key, index, frontier, rows, None, "stochastic")
+
+        start = _frontier.begin(row_key, k, "stochastic")
+        start = vary_as(start, row_key, logits)
+        variables = lax.iota(np.int32, len(logits.values)), logits
+        return _frontier.conclude(*lax.scan(next_variable, start, variables), "stochastic")[0]
+
+    subset = map_rows(search, weights.batch_shape[:-1], weights)
     return subset, worst(_tree.build(weights).faults())
-
-
-def _next_variable(logits: Array, state: None, token: Array, index: Array) -> tuple[Array, None]:
-    return logits[index], state
 
 
 def read_search(k: int, num_steps: int, end_token: int | None) -> tuple[int, int, int | None]:
@@ -158,7 +175,16 @@ def _as_pytree(step: Any) -> Any:
     if all(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves(step)):
         return step
     # An object or a bound method may have changed since it was traced, so it gets a new identity.
-    return Partial(step if inspect.isfunction(step) else lambda *arguments: step(*arguments))
+    is_function = inspect.isfunction(step) or isinstance(step, jax.stages.Wrapped)
+    return Partial(step if is_function else lambda *arguments: step(*arguments))
+
+
+def _is_made_on_the_fly(step: Any) -> bool:
+    """Whether the next call may well bring another function, such as a closure or a lambda."""
+    if not isinstance(step, Partial):
+        return False
+    is_local = "<" in getattr(step.func, "__qualname__", "<")  # as in <locals> and <lambda>
+    return is_local or isinstance(step.func, jax.stages.Wrapped)
 
 
 def _search(
@@ -169,49 +195,79 @@ def _search(
     num_steps: int,
     start_token: Any,
     end_token: int | None,
-    check: bool,
+    check: Check,
     method: Method,
 ) -> Any:
     if not callable(step) and len(step) != num_steps:
         raise ValueError(f"got {len(step)} step functions for {num_steps} steps")
-    steps = _as_pytree(step) if callable(step) else [_as_pytree(function) for function in step]
+    steps = [_as_pytree(function) for function in ([step] if callable(step) else step)]
     sizes, token = read_search(k, num_steps, end_token), _read_token(start_token)
-    return enforce(_run(key, steps, state, token, *sizes, method), check)
+    run: Callable[..., Any] = _run_cached
+    if any(map(_is_made_on_the_fly, steps)):
+        # The cache of a shared `jit` would keep these functions, and their code, for ever.
+        run = _run
+        if not is_staging():  # only the model compiles, and its code is freed with it
+            steps = [_with_own_jit(function) for function in steps]
+            steps *= num_steps // len(steps)
+    return enforce(_NAMES[method], run(key, steps, state, token, *sizes, method), check)
 
 
-@jax.jit(static_argnames=("k", "num_steps", "end_token", "method"))
+def _with_own_jit(step: Any) -> Any:
+    if not isinstance(step, Partial):
+        return step
+    return Partial(jax.jit(step.func), *step.args, **step.keywords)
+
+
 def _run(
     key: Array,
-    step: Any,
+    steps: list[Step],
     state: Any,
     start_token: Array,
     k: int,
     num_steps: int,
     end_token: int | None,
     method: Method,
-) -> tuple[Any, Array]:
-    def extend(function: Step, carry: Any, index: Array) -> tuple[Any, Moves]:
+) -> tuple[Any, Report]:
+    """`steps` has a function for each step, or one that a compiled loop runs for all of them."""
+    key, padding = spend_key(key), Moves.padding(k, end_token)
+
+    def extend(function: Step, carry: Any, index: Any) -> tuple[Any, Moves]:
         frontier, states, tokens = carry
         logits, states = jax.vmap(function, (0, 0, None))(states, tokens, index)
-        logits = read_weights(logits=logits).values
-        frontier, moves = _frontier.advance(key, index, frontier, logits, end_token, method)
+        rows = read_weights(logits=logits, deep=True)
+        frontier, moves = _frontier.advance(key, index, frontier, rows, end_token, method)
         if method != "ancestral":
             states = jax.tree.map(lambda leaf: take(leaf, moves.parents, 0), states)
         return (frontier, states, moves.tokens), moves
 
+    def extend_unless_finished(carry: Any, index: Array) -> tuple[Any, Moves]:
+        if end_token is None:
+            return extend(steps[0], carry, index)
+        is_running = in_any_lane(~carry[0].is_finished())
+        if shard_axes := jax.sharding.get_abstract_mesh().manual_axes:
+            # The model may have collectives, so all shards take the same branch.
+            is_running = lax.pmax(is_running.astype(np.int32), shard_axes) > 0
+        idle = carry, vary_as(padding, carry)
+        return lax.cond(is_running, lambda: extend(steps[0], carry, index), lambda: idle)
+
     beams = jax.tree.map(lambda leaf: lax.broadcast(leaf, (k,)), (state, start_token))
     carry: Any = _frontier.begin(key, k, method), *beams
-    indices = lax.iota(np.int32, num_steps)
-    if callable(step):
-        carry = _vary_over_all_shards(carry, lambda start: extend(step, start, indices[0])[0])
-        carry, moves = lax.scan(lambda *arguments: extend(step, *arguments), carry, indices)
+    if len(steps) < num_steps:
+        indices = lax.iota(np.int32, num_steps)
+        carry = _vary_over_all_shards(carry, lambda start: extend(steps[0], start, indices[0])[0])
+        carry, moves = lax.scan(extend_unless_finished, carry, indices)
     else:
-        each = []
-        for function, index in zip(step, indices, strict=True):
-            carry, moves = extend(function, carry, index)
-            each.append(moves)
+        each = [padding] * num_steps
+        for index, function in enumerate(steps):
+            carry, each[index] = extend(function, carry, np.int32(index))
+            is_finished = end_token is not None and carry[0].is_finished()
+            if not isinstance(is_finished, jax.core.Tracer) and is_finished:
+                break
         moves = jax.tree.map(lambda *parts: jnp.stack(parts), *each)
     return _frontier.conclude(carry[0], moves, method)
+
+
+_run_cached = jax.jit(_run, static_argnames=("k", "num_steps", "end_token", "method"))
 
 
 def _vary_over_all_shards(carry: Any, body: Callable[[Any], Any]) -> Any:
@@ -219,4 +275,4 @@ def _vary_over_all_shards(carry: Any, body: Callable[[Any], Any]) -> Any:
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return carry
     after = body(carry)  # only its types are used
-    return jax.tree.map(lambda leaf: varying_like(leaf, after), carry)
+    return vary_as(carry, after)

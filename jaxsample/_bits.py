@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxsample._export import exportable, is_symbolic
 from jaxsample._native import elementwise, mulhi
 
 Words = tuple[Array, ...]
@@ -24,6 +25,7 @@ _MULTIPLIERS = np.uint32(0xD2511F53), np.uint32(0xCD9E8D57)
 _KEY_STEPS = np.uint32(0x9E3779B9), np.uint32(0xBB67AE85)
 
 
+@exportable
 class Seed(NamedTuple):
     """A 64-bit Philox key."""
 
@@ -56,6 +58,8 @@ class Purpose(enum.IntEnum):
     WINDOW = 0x6A730010
     BLEND = 0x6A730011
     SHARD = 0x6A730012
+    TIE = 0x6A730013
+    REGROUP = 0x6A730014
 
 
 def _rounds(product: Callable[..., tuple[Array, Array]], *key_and_counter: Array) -> Words:
@@ -115,7 +119,7 @@ def as_word(value: ArrayLike) -> Array:
 
 def counters(shape: tuple[int, ...]) -> Array:
     """0, 1, 2, ... laid out in `shape`."""
-    if math.prod(shape) > 2**32:
+    if not is_symbolic(*shape) and math.prod(shape) > 2**32:
         raise ValueError(f"shape {shape} is past the limit of 2**32 elements in one call")
     return lax.iota(np.uint32, math.prod(shape)).reshape(shape)
 

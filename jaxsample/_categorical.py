@@ -7,8 +7,10 @@ from jax import Array, lax
 
 from jaxsample import _bits, _tree, _urn
 from jaxsample._across_shards import Shard, on_each_shard
-from jaxsample._checks import enforce, worst
-from jaxsample._inputs import Shape, read_shape
+from jaxsample._checks import Check, enforce
+from jaxsample._export import planned_size
+from jaxsample._faults import Report, worst
+from jaxsample._inputs import Shape, only_where, read_shape, read_where
 from jaxsample._mesh import compiled, last_axis_name
 from jaxsample._reading import read_weights
 from jaxsample._rows import map_rows
@@ -21,8 +23,9 @@ def categorical(
     weights: Any = None,
     logits: Any = None,
     sample_shape: Shape = (),
+    where: Any = None,
     axis_name: Any = None,
-    check: bool = True,
+    check: Check = True,
 ) -> Array:
     """Draw indices from each row of `weights` or `logits`, with replacement.
 
@@ -35,6 +38,8 @@ def categorical(
         weights: `[*batch, n]`, non-negative and of any scale.
         logits: `[*batch, n]`, unnormalised log-probabilities; `-inf` masks an item.
         sample_shape: The shape of the draws from each row.
+        where: Booleans that broadcast to `[*batch]`. A row where it is False is not checked, and
+            gives 0. The other rows' draws do not depend on it.
         axis_name: The mesh axis along which the categories are split, so that only totals and
             candidates travel. It is needed inside `shard_map`, and under `jit` on an automatic
             mesh; elsewhere it is read from the array. All shards must pass the same key.
@@ -48,38 +53,46 @@ def categorical(
         Array([1, 2], dtype=int32)
     """
     rows = read_weights(weights, logits, axis_name=axis_name)
-    return checked_draw(key, rows, read_shape(sample_shape, "sample_shape"), axis_name, check)
+    shape, mask = read_shape(sample_shape, "sample_shape"), read_where(where, rows.batch_shape)
+    locate = functools.partial(rows.locate, rows=mask)
+    outcome = draw_from_any_layout(key, rows, shape, mask, axis_name)
+    return enforce("categorical", outcome, check, locate, takes_where=True)
 
 
-def checked_draw(
-    key: Array, weights: Weights, shape: tuple[int, ...], axis: Any, check: bool
-) -> Array:
+def draw_from_any_layout(
+    key: Array, weights: Weights, shape: tuple[int, ...], where: Any = None, axis: Any = None
+) -> tuple[Array, Report]:
     axis = axis or last_axis_name(weights.values)
-    outcome = draw(key, weights, shape) if axis is None else _draw_across(key, weights, shape, axis)
-    return enforce(outcome, check, weights.locate)
+    if axis is None:
+        return draw(key, weights, shape, where)
+    return _draw_across(key, weights, shape, where, axis)
 
 
 @compiled("shape", batch_last=True)
-def draw(key: Array, weights: Weights, shape: tuple[int, ...]) -> tuple[Array, Array]:
+def draw(
+    key: Array, weights: Weights, shape: tuple[int, ...], where: Array | None
+) -> tuple[Array, Report]:
     tree = _tree.build(weights)
-    return draw_from_rows(key, tree, shape), worst(tree.faults())
+    indices = draw_from_rows(key, tree, shape)
+    return only_where(where, indices), worst(only_where(where, tree.faults()))
 
 
 @compiled("shape", "axis", batch_last=True)
 def _draw_across(
-    key: Array, weights: Weights, shape: tuple[int, ...], axis: Any
-) -> tuple[Array, Array]:
+    key: Array, weights: Weights, shape: tuple[int, ...], where: Array | None, axis: Any
+) -> tuple[Array, Report]:
     def kernel(key: Array, weights: Weights) -> tuple[Array, Array]:
         shard = Shard.of(weights, axis)
         indices = shard.with_replacement(key, functools.partial(draw_from_rows, shape=shape))
-        return indices, worst(shard.faults())
+        return indices, shard.faults()
 
-    return on_each_shard(kernel, key, lax.stop_gradient(weights), axis)
+    indices, faults = on_each_shard(kernel, key, lax.stop_gradient(weights), axis)
+    return only_where(where, indices), worst(only_where(where, faults))
 
 
 def draw_from_rows(key: Array, tree: _tree.Tree, shape: tuple[int, ...]) -> Array:
     seed, draws = _bits.seed_of(key), _bits.counters(shape)
-    height = _urn.cheapest_height(tree.weights, draws.size * tree.peak.size)
+    height = _urn.cheapest_height(tree.weights, planned_size(shape + tree.peak.shape))
     return map_rows(
         lambda number, row: _urn.draw_from_tree(row, seed, (draws, number), (), height),
         tree.peak.shape,

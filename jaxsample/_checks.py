@@ -1,6 +1,9 @@
-"""Turning a fault code that compiled code found into an exception."""
+"""Turning a fault that compiled code found into an exception."""
 
-import enum
+import contextlib
+import dataclasses
+import functools
+import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,101 +13,88 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
-from jax.typing import ArrayLike
 
-from jaxsample._mesh import shared_mesh
+from jaxsample._faults import MESSAGES, Fault, Report, describe, unravel
+from jaxsample._ffi_error import register_failing_call
+from jaxsample._mesh import shared_mesh, usual_promotion
 
 T = TypeVar("T")
+Check = bool | Array
+Locate = Callable[[Fault], str]
 
-BAD_INDEX = np.int32(np.iinfo(np.int32).max)
-"""What a bad row gives with `check=False`. Unlike -1, it cannot wrap round to a real item."""
-
-
-class Fault(enum.IntEnum):
-    """What can be wrong with values. Of several, the highest is reported."""
-
-    NONE = 0
-    PARTIAL_SUPPORT = enum.auto()
-    NOT_DISTINCT = enum.auto()
-    TOO_MANY_DISTINCT = enum.auto()
-    TOO_FEW = enum.auto()
-    ZERO_WEIGHTS = enum.auto()
-    MASKED_LOGITS = enum.auto()
-    NEGATIVE_WEIGHT = enum.auto()
-    INFINITE_WEIGHT = enum.auto()
-    INFINITE_LOGIT = enum.auto()
-    NAN_WEIGHT = enum.auto()
-    NAN_LOGIT = enum.auto()
-    MISMATCHED_DATA = enum.auto()
-    NO_WINDOW = enum.auto()
-    LENGTH_RANGE = enum.auto()
-    INDEX_RANGE = enum.auto()
-    ACTION_RANGE = enum.auto()
-    STATE_RANGE = enum.auto()
+_enabled = jax.make_user_context(True)
+_NO_LANE = np.int32(np.iinfo(np.int32).max)
 
 
-_MESSAGES = {
-    Fault.PARTIAL_SUPPORT: "exact needs the whole support, but the sample leaves some of it out",
-    Fault.NOT_DISTINCT: "these are not distinct values: log_probs and log_rest do not add up to 1",
-    Fault.TOO_MANY_DISTINCT: "there are more distinct values than size",
-    Fault.TOO_FEW: "too few non-zero weights to draw without replacement",
-    Fault.ZERO_WEIGHTS: "weights are all zero",
-    Fault.MASKED_LOGITS: "logits are all -inf",
-    Fault.NEGATIVE_WEIGHT: "a weight is negative",
-    Fault.INFINITE_WEIGHT: "a weight is infinite",
-    Fault.INFINITE_LOGIT: "a logit is +inf",
-    Fault.NAN_WEIGHT: "a weight is NaN",
-    Fault.NAN_LOGIT: "a logit is NaN",
-    Fault.MISMATCHED_DATA: "the data, the lengths and the segments do not belong together",
-    Fault.NO_WINDOW: "no episode can be drawn: each is empty, too short, or has zero weight",
-    Fault.LENGTH_RANGE: "an episode's length is out of range",
-    Fault.INDEX_RANGE: "an index is out of range",
-    Fault.ACTION_RANGE: "an action is out of range",
-    Fault.STATE_RANGE: "a state is out of range",
-}
+def checks(enabled: bool) -> contextlib.AbstractContextManager[Any]:
+    """Within `with checks(False):`, every call in this thread acts as with `check=False`.
 
+    The setting is part of `jit`'s cache key, so a function that was compiled with checks compiles
+    again without them, and the other way round. `torch_compat` always checks.
 
-def flag(condition: ArrayLike, fault: Fault, otherwise: ArrayLike = 0) -> Array:
-    """Elementwise fault codes."""
-    return jnp.where(condition, np.int32(fault), otherwise)
-
-
-def worst(*faults: Array) -> Array:
-    """One scalar code for any number of arrays of codes."""
-    # Floats, because XLA's CPU backend reduces integers ten times slower.
-    codes = [fault.astype(np.float32).max(initial=0) for fault in faults]
-    return jnp.stack(codes).max().astype(np.int32)
+    Examples:
+        >>> with js.checks(False):
+        ...     js.categorical(jax.random.key(0), weights=[0, 0])
+        Array(2147483647, dtype=int32)
+    """
+    if not isinstance(enabled, bool | np.bool_):
+        raise TypeError(f"checks takes True or False, got {enabled!r}")
+    return _enabled(bool(enabled))
 
 
 def enforce(
-    outcome: tuple[T, Array | Fault], check: bool, locate: Callable[[Fault], str] = lambda _: ""
+    name: str,
+    outcome: tuple[T, Report],
+    check: Check,
+    locate: Locate | None = None,
+    takes_where: bool = False,
 ) -> T:
-    """Return the result in `(result, fault)`, unless the scalar code `fault` is set.
+    """Return the result in `(result, report)` of the public function `name`, or raise its fault.
 
-    `locate` says where the fault lies. It runs on the host, and only after a concrete failure.
+    `locate` says where a fault lies, more closely than the report does. It runs on the host, and
+    only after a concrete failure.
     """
-    result, fault = outcome
-    if not check:
+    result, report = outcome
+    if check is not True and np.shape(check):
+        raise TypeError(f"check must be one boolean, got shape {np.shape(check)}")
+    is_conditional = isinstance(check, jax.core.Tracer)
+    if not (_enabled.value and (is_conditional or check)):
         return result
-    if isinstance(fault, jax.core.Tracer):
-        return guard(result, fault)
-    if code := np.asarray(fault).item():
-        raise ValueError(_MESSAGES[Fault(code)] + locate(Fault(code)))
+    if is_conditional:
+        report = dataclasses.replace(report, packed=jnp.where(check, report.packed, 0))
+    if isinstance(report.packed, jax.core.Tracer):
+        return _guard(result, report, name, takes_where)
+    if np.asarray(report.packed):
+        fault, place = report.read()
+        advice = _advice(fault, takes_where, is_in_lane=False)
+        raise ValueError(MESSAGES[fault] + (locate(fault) if locate else place) + advice)
     return result
 
 
-def first_place(mask: np.ndarray) -> tuple[int, ...]:
-    return tuple(int(i) for i in np.unravel_index(np.argmax(mask), mask.shape))
+def _advice(fault: Fault, takes_where: bool, is_in_lane: bool) -> str:
+    if takes_where and (is_in_lane or fault in (Fault.ZERO_WEIGHTS, Fault.MASKED_LOGITS)):
+        return ". To skip rows or lanes that are finished or masked out, pass where="
+    return ". To skip lanes that are not in use, pass a traced check=" if is_in_lane else ""
 
 
-def describe(preposition: str, place: tuple[int, ...]) -> str:
-    return f" {preposition} {place[0] if len(place) == 1 else place}" if place else ""
+@jax.jit(static_argnames=("name", "takes_where"))
+@usual_promotion()
+def _guard(result: T, report: Report, name: str, takes_where: bool) -> T:
+    """Make `result` depend on a call that runs, and raises, only if there is a fault."""
+    call = {
+        "name": name,
+        "shapes": report.shapes,
+        "preposition": report.preposition,
+        "takes_where": takes_where,
+    }
 
+    @jax.custom_batching.custom_vmap
+    def over_lanes(packed: Array) -> Array:
+        return _zero_or_raise(packed, json.dumps(call | {"lanes": packed.shape}, default=str))
 
-@jax.jit
-def guard(result: T, fault: Array) -> T:
-    """Make `result` depend on a callback that runs, and raises, only if `fault` is set."""
-    zero = _zero_or_raise(fault)
+    # One check for all lanes, so that its `cond` stays a real branch.
+    over_lanes.def_vmap(lambda _size, _batched, packed: (over_lanes(packed), False))
+    zero = over_lanes(report.packed)
 
     def depend(leaf: Array) -> Array:
         # Floats are multiplied, so that their gradients depend on the check too.
@@ -115,42 +105,64 @@ def guard(result: T, fault: Array) -> T:
     return jax.tree.map(depend, result)
 
 
-@jax.custom_batching.custom_vmap
-def _zero_or_raise(fault: Array) -> Array:
-    # One shard raising alone would leave the others waiting in their next collective.
-    if shard_axes := jax.sharding.get_abstract_mesh().manual_axes:
-        fault = lax.pmax(fault, shard_axes)
-    return lax.cond(fault != 0, _raise_on_every_device, lambda code: code, fault)
+@usual_promotion()
+def _zero_or_raise(lanes: Array, call: str) -> Array:
+    shard_axes = jax.sharding.get_abstract_mesh().manual_axes
+    packed = lax.bitcast_convert_type(lanes, np.float32).max(initial=0)
+    packed = lax.bitcast_convert_type(packed, np.int32)
+    if shard_axes:  # one shard raising alone would leave the others waiting in a collective
+        packed = lax.pmax(packed, shard_axes)
+
+    def fail() -> Array:
+        numbers = lax.iota(np.int32, lanes.size).reshape(lanes.shape)
+        lane = jnp.where(lanes == packed, numbers, _NO_LANE).min(initial=_NO_LANE)
+        found = jnp.stack([packed, lax.pmin(lane, shard_axes) if shard_axes else lane])
+        raiser = _raise if shared_mesh(found) is None else _over_the_mesh.bind
+        return raiser(found, call=call)[0]
+
+    return lax.cond(packed != 0, fail, lambda: packed)
 
 
-# Reduced over the lanes, so that the `cond` stays a real branch.
-_zero_or_raise.def_vmap(lambda _size, _batched, faults: (_zero_or_raise(worst(faults)), False))
-
-
-def _raise_on_every_device(code: Array) -> Array:
-    return _call_back(code) if shared_mesh(code) is None else _over_the_mesh.bind(code)
-
-
-def _call_back_over_the_mesh(code: Array) -> Array:
+def _raise_over_the_mesh(found: Array, call: str) -> Array:
     """Outside `shard_map`, a callback runs on the first device alone."""
-    mesh: Any = shared_mesh(code)
+    mesh: Any = shared_mesh(found)
     axes, whole = {*mesh.auto_axes, *mesh.explicit_axes}, jax.sharding.PartitionSpec()
+    on_each = functools.partial(_raise, call=call)
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.shard_map(_call_back, in_specs=whole, out_specs=whole, axis_names=axes)(code)
+        return jax.shard_map(on_each, in_specs=whole, out_specs=whole, axis_names=axes)(found)
 
 
 # Traced when it is lowered, because until then `vmap` may keep some mesh axes from `shard_map`.
 _over_the_mesh = Primitive("jaxsample_raise")
-_over_the_mesh.def_impl(_call_back_over_the_mesh)
-_over_the_mesh.def_abstract_eval(lambda code: code)
-mlir.register_lowering(
-    _over_the_mesh, mlir.lower_fun(_call_back_over_the_mesh, False), cacheable=False
+_over_the_mesh.def_impl(_raise_over_the_mesh)
+_over_the_mesh.def_abstract_eval(lambda found, call: found)
+mlir.register_lowering(_over_the_mesh, mlir.lower_fun(_raise_over_the_mesh, False), cacheable=False)
+
+
+def _raise(found: Array, call: str) -> Array:
+    def raise_on_host(found: Array) -> None:
+        raise ValueError(_traced_message(np.asarray(found).tolist(), call))
+
+    def call_back(found: Array) -> Array:
+        return jax.pure_callback(raise_on_host, jax.ShapeDtypeStruct((2,), np.int32), found)
+
+    if jax.__version_info__ >= (0, 11):
+        return found + call_back(found)
+    return found + lax.platform_dependent(
+        found, cpu=functools.partial(_fail_on_cpu, context=call), default=call_back
+    )
+
+
+def _traced_message(found: list[int], call: str) -> str:
+    (packed, lane), details = found, json.loads(call)
+    fault, place = Report(packed, details["shapes"], details["preposition"]).read()
+    lanes = details["lanes"]
+    in_lane = describe("in vmap lane", unravel(lane, lanes))
+    advice = _advice(fault, details["takes_where"], bool(lanes))
+    return f"jaxsample.{details['name']}: {MESSAGES[fault]}{place}{in_lane}{advice}"
+
+
+# The name is what `jax.export` shows when it refuses the call.
+_fail_on_cpu = register_failing_call(
+    "jaxsample's check: to export, trace within jaxsample.checks(False)", _traced_message
 )
-
-
-def _call_back(code: Array) -> Array:
-    return code + jax.pure_callback(_raise, jax.ShapeDtypeStruct((), np.int32), code)
-
-
-def _raise(code: Array) -> None:
-    raise ValueError(_MESSAGES[Fault(np.asarray(code).item())])

@@ -3,12 +3,18 @@
 import math
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.lib.array_utils import normalize_axis_index
 
 from jaxsample import _bits, _categorical, _distinct, _permutation, _race
 from jaxsample._bits import Purpose
-from jaxsample._inputs import Shape, read_shape
+from jaxsample._checks import Check, enforce
+from jaxsample._export import is_symbolic
+from jaxsample._faults import BAD_INDEX, Report, worst
+from jaxsample._inputs import AnyArray, Shape, read_array, read_count, read_flag, read_shape, take
 from jaxsample._mesh import compiled, last_axis_name
 from jaxsample._reading import read_weights
 from jaxsample._schedule import settle
@@ -23,7 +29,7 @@ def choice(
     p: Any = None,
     axis: int = 0,
     *,
-    check: bool = True,
+    check: Check = True,
 ) -> Array:
     """Draw from `range(a)`, or from the array `a` along `axis`.
 
@@ -33,42 +39,74 @@ def choice(
 
     Args:
         key: A PRNG key, typed or raw.
-        a: A number of items, or an array of them.
+        a: A number of items, or an array of them. Without `p` the number may be traced, as for
+            a buffer that is filling.
         shape: The shape of the draws, which takes the place of `axis`.
         replace: Whether an item may be drawn again.
         p: A weight for each item, of any scale. By default all are equal.
         axis: The axis of `a` to draw along.
-        check: Raise on bad weights. Without it, a failed draw has index `iinfo(int32).max`.
+        check: Raise on bad weights, or a traced number that is too small. Without it, a failed
+            draw has index `iinfo(int32).max`.
 
     Examples:
         >>> js.choice(jax.random.key(0), 4, 2, replace=False, p=[0, 1, 0, 1e-60])
         Array([1, 3], dtype=int32)
     """
-    items, size, axis = _permutation.read_population(a, "a", axis)
-    shape = read_shape(shape, "shape")
+    shape, replace = read_shape(shape, "shape"), read_flag(replace, "replace")
+    items = a if is_symbolic(a) else read_array(a)
+    if is_symbolic(a) or not items.ndim:
+        if p is None:
+            return _unweighted(key, _permutation.read_size(a, "a", shape), shape, replace, check)
+        if isinstance(a, jax.core.Tracer):
+            raise TypeError("with p, pass a=len(p), and give unused items a weight of zero")
+        return _weighted(key, read_count(a, "a"), shape, replace, p, check)
+    axis = normalize_axis_index(axis, items.ndim)
+    items, size = _permutation.read_items(items, "a", axis)
+    if p is None:
+        return take(items, _unweighted(key, size, shape, replace, check), axis)
+    return take(items, _weighted(key, size, shape, replace, p, check), axis)
+
+
+def _require_enough(size: int, shape: tuple[int, ...], replace: bool) -> None:
     count = math.prod(shape)
-    if count and not size:
+    if count != 0 and not size:
         raise ValueError("cannot draw from an empty population")
     if not replace:
         _race.require_room(count, size)
-    if p is None:
-        draw = _uniform if replace else _permutation.first
-        return _permutation.take(items, draw(key, size, shape), axis)
 
+
+def _unweighted(
+    key: Array, size: int | AnyArray, shape: tuple[int, ...], replace: bool, check: Check
+) -> Array:
+    draw = _uniform if replace else _permutation.first_of_any_size
+    if isinstance(size, Array) or is_symbolic(size, *shape):
+        return enforce("choice", draw(key, jnp.asarray(size), shape), check)
+    _require_enough(int(size), shape, replace)
+    if isinstance(size, int) and not replace:
+        return _permutation.first(key, size, shape)
+    return draw(key, np.int32(size), shape)[0]
+
+
+def _weighted(
+    key: Array, size: int, shape: tuple[int, ...], replace: bool, p: Any, check: Check
+) -> Array:
+    _require_enough(size, shape, replace)
+    count = math.prod(shape)
     replace = replace or count == 1  # one draw cannot repeat, and needs no race
-    weights = read_weights(p, deep=not replace)
-    if weights.values.shape != (size,):
-        raise ValueError(f"p must have shape ({size},), got {weights.values.shape}")
+    if (given := read_array(p)).shape != (size,):
+        raise ValueError(f"p must have shape ({size},), got {given.shape}")
+    weights = read_weights(given, deep=not replace)
     if replace:
-        indices = _categorical.checked_draw(key, weights, shape, None, check)
-    elif count and last_axis_name(weights.values):
-        indices = without_replacement(key, count, weights=p, check=check).values.reshape(shape)
-    else:
-        indices = _distinct.checked_draw(key, weights, shape, check)
-    return _permutation.take(items, indices, axis)
+        outcome = _categorical.draw_from_any_layout(key, weights, shape)
+        return enforce("choice", outcome, check, weights.locate)
+    if count and last_axis_name(weights.values):
+        return without_replacement(key, count, weights=p, check=check).values.reshape(shape)
+    return _distinct.checked_draw(key, weights, shape, check)
 
 
-@compiled("size", "shape")
-def _uniform(key: Array, size: int, shape: tuple[int, ...]) -> Array:
+@compiled("shape")
+def _uniform(key: Array, size: Array, shape: tuple[int, ...]) -> tuple[Array, Report]:
+    faults = _permutation.size_faults(size, int(0 not in shape))
     high, low, _, _ = _bits.words(_bits.seed_of(key), Purpose.UNIFORM, _bits.counters(shape))
-    return settle(_bits.scale(high, low, size)[0].astype(np.int32))
+    indices = _bits.scale(high, low, size)[0].astype(np.int32)
+    return settle(jnp.where(faults == 0, indices, BAD_INDEX)), worst(faults)

@@ -13,7 +13,8 @@ from jax import Array, lax
 
 from jaxsample import _bits, _race, _tree, _urn
 from jaxsample._bits import Seed
-from jaxsample._checks import Fault, enforce, worst
+from jaxsample._checks import Check, enforce
+from jaxsample._faults import Fault, Report, worst
 from jaxsample._inputs import pick
 from jaxsample._mesh import compiled
 from jaxsample._rows import in_any_lane, map_rows, varying_like
@@ -26,20 +27,20 @@ _MOST_REPEATS = 0.6
 
 
 def checked_draw(
-    key: Array, weights: Weights, shape: tuple[int, ...], check: bool, allow_short: bool = False
+    key: Array, weights: Weights, shape: tuple[int, ...], check: Check, allow_short: bool = False
 ) -> Array:
     """With `allow_short`, the slots after a row's last drawable item hold `BAD_INDEX`."""
     k = math.prod(shape)
     _race.require_room(k, weights.size)
-    indices, fault = _draw(key, weights, shape)
-    if allow_short:
-        fault = jnp.where(fault == Fault.TOO_FEW, 0, fault)
-    return enforce((indices, fault), check, functools.partial(_race.locate, weights, k))
+    outcome = _draw(key, weights, shape, allow_short)
+    return enforce("choice", outcome, check, functools.partial(_race.locate, weights, k))
 
 
-@compiled("shape")
-def _draw(key: Array, weights: Weights, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """`[*batch, *shape]` indices in the order drawn, and a fault code."""
+@compiled("shape", "allow_short")
+def _draw(
+    key: Array, weights: Weights, shape: tuple[int, ...], allow_short: bool
+) -> tuple[Array, Report]:
+    """`[*batch, *shape]` indices in the order drawn."""
     seed, tree, k = _bits.seed_of(key), _tree.build(weights), math.prod(shape)
     race, quicker = (functools.partial(f, seed, k=k) for f in (_race.first, _by_the_quicker_method))
 
@@ -50,6 +51,8 @@ def _draw(key: Array, weights: Weights, shape: tuple[int, ...]) -> tuple[Array, 
         return lax.platform_dependent(number, row, cpu=quicker, default=race)
 
     indices, faults = map_rows(draw_row, weights.batch_shape, tree)
+    if allow_short:
+        faults = jnp.where(faults == Fault.TOO_FEW, 0, faults)
     return indices.reshape(weights.batch_shape + shape), worst(faults)
 
 

@@ -1,5 +1,7 @@
 """Arrays, sizes and indices as users hold them, read without silent narrowing."""
 
+import math
+import numbers
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -9,13 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsample._checks import BAD_INDEX, describe, first_place
+from jaxsample._export import is_symbolic
+from jaxsample._faults import describe, first_place
 from jaxsample._mesh import compiled
 
 AnyArray = Array | np.ndarray
 Shape = int | Sequence[int]
 
 MAX_ITEMS = 2**31 - 1
+MAX_DRAWS = 2**32
 
 
 def read_array(value: Any) -> AnyArray:
@@ -28,6 +32,8 @@ def read_array(value: Any) -> AnyArray:
         array = np.asarray(value)
     except jax.errors.TracerArrayConversionError:  # a list that holds traced values
         return jnp.asarray(value)
+    if array.dtype == object and all(isinstance(x, numbers.Real | np.bool_) for x in array.flat):
+        return np.array(array.tolist()).reshape(array.shape)  # pandas' nullable columns
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
@@ -69,9 +75,46 @@ def read_count(value: Any, name: str, minimum: int = 0, maximum: int = MAX_ITEMS
     return count
 
 
+def read_length(value: Any, name: str, maximum: int = MAX_ITEMS) -> int:
+    """The length of an axis, which for `jax.export` may be symbolic."""
+    return value if is_symbolic(value) else read_count(value, name, 0, maximum)
+
+
 def read_shape(shape: Shape, name: str) -> tuple[int, ...]:
-    sizes = shape if isinstance(shape, tuple | list) else np.atleast_1d(np.asarray(shape))
-    return tuple(read_count(size, name) for size in sizes)
+    """The shape of the draws from one row."""
+    given: Any = [shape] if is_symbolic(shape) else shape
+    given = given if isinstance(given, tuple | list) else np.atleast_1d(np.asarray(given))
+    sizes = tuple(read_length(size, name, MAX_DRAWS) for size in given)
+    if not is_symbolic(*sizes) and math.prod(sizes) > MAX_DRAWS:
+        raise ValueError(f"{name} {sizes} is past the limit of 2**32 draws from a row")
+    return sizes
+
+
+def read_flag(value: Any, name: str) -> bool:
+    """A static boolean. Any other number or a list was meant for something else."""
+    if np.ndim(value) or value not in (False, True, None):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def read_where(where: Any, shape: tuple[int, ...]) -> AnyArray | None:
+    """Booleans that say which of `shape` take part, or None for all."""
+    if where is None:
+        return None
+    mask = read_array(where)
+    if mask.dtype != bool and mask.size != 0:
+        raise TypeError(f"where must be booleans, got {mask.dtype}")
+    sizes = zip(mask.shape[::-1], shape[::-1], strict=False)
+    if mask.ndim > len(shape) or any(size not in (1, whole) for size, whole in sizes):
+        raise ValueError(
+            f"where must broadcast to shape {shape}, got {mask.shape}. It skips whole rows: "
+            "to rule out an item, give it a zero weight or a logit of -inf"
+        )
+    return mask if mask.dtype == bool else mask.astype(bool)
+
+
+def only_where(where: Array | None, values: Array, otherwise: Any = 0) -> Array:
+    return values if where is None else jnp.where(where, values, otherwise)
 
 
 def read_indices(value: Any, name: str) -> AnyArray:
@@ -79,10 +122,10 @@ def read_indices(value: Any, name: str) -> AnyArray:
     indices = read_array(value)
     if indices.dtype == np.int32:
         return indices
-    if indices.dtype.kind not in "iu" and indices.size:
+    if indices.dtype.kind not in "iu" and indices.size != 0:
         raise TypeError(f"{name} must be integers, got {indices.dtype}")
     if indices.dtype.itemsize >= 4:
-        indices = indices.clip(0 if indices.dtype.kind == "u" else -1, int(BAD_INDEX))
+        indices = indices.clip(0 if indices.dtype.kind == "u" else -MAX_ITEMS, MAX_ITEMS)
     return indices.astype(np.int32)
 
 
@@ -91,14 +134,14 @@ def require_integer(value: Any, name: str) -> None:
         raise TypeError(f"{name} must be one integer, got {value.dtype}{list(value.shape)}")
 
 
-def in_range(indices: Array, size: int | Array) -> Array:
+def in_range(indices: AnyArray, size: int | Array) -> Any:
     return (indices >= 0) & (indices < size)
 
 
-def locate_index(value: Any, size: int) -> str:
-    """Where the first index outside `range(size)` lies."""
-    indices = np.asarray(value)
-    place = first_place((indices < 0) | (indices >= size))
+def locate_index(value: Any, size: int, where: Any = None) -> str:
+    """Where the first index outside `range(size)` lies, among those that take part."""
+    indices, counts = np.broadcast_arrays(value, True if where is None else where)
+    place = first_place(counts & ((indices < 0) | (indices >= size)))
     return f": got {indices[place]}{describe('at position', place)}, expected 0 to {size - 1}"
 
 

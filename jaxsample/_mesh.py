@@ -37,6 +37,7 @@ def compiled(*static: str, batch_last: bool = False) -> Callable[[Callable[..., 
 
     There each gather would have to state its sharding. The compiler is left to work those out,
     and the results' batch axes, which come first or last, are sharded as the arguments' are.
+    An argument called `key` is spent, and arrives as raw data.
     """
 
     def decorate(function: Callable[..., Any]) -> Any:
@@ -46,10 +47,14 @@ def compiled(*static: str, batch_last: bool = False) -> Callable[[Callable[..., 
         @usual_promotion()
         def core(*args: Any) -> Any:
             given = dict(zip(names, args, strict=True))
-            arrays = {name: given[name] for name in names if name not in static}
+            arrays = {
+                name: spend_key(value) if name == "key" else jax.tree.map(_isolate, value)
+                for name, value in given.items()
+                if name not in static
+            }
             mesh = shared_mesh(arrays)
             if mesh is None or not mesh.explicit_axes:
-                return function(*args)
+                return function(**given | arrays)
 
             def run(specs: Any) -> Any:
                 automatic = jax.sharding.auto_axes(
@@ -67,6 +72,25 @@ def compiled(*static: str, batch_last: bool = False) -> Callable[[Callable[..., 
         return jax.jit(core, static_argnames=static)
 
     return decorate
+
+
+def spend_key(key: Any) -> Any:
+    """The raw data of one key, which JAX's key-reuse checker then counts as used."""
+    if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) or key.ndim:
+        return key
+    data = jax.random.key_data(key)
+    jax.random.split(key, 1)  # seen by the checker, and then removed as dead code
+    return data
+
+
+def _isolate(array: Any) -> Any:
+    """Keep XLA from moving our slices into the producer, which would turn a top-k into a sort."""
+    return jax.lax.optimization_barrier(array) if jax.typeof(array).ndim else array
+
+
+def is_staging() -> bool:
+    """Whether a program is being traced, as under `jit` or `scan`, rather than run."""
+    return isinstance(jax.lax.iota("int32", 1), jax.core.Tracer)
 
 
 def _spec_for(shape: tuple[int, ...], arguments: list[Any], batch_last: bool) -> PartitionSpec:

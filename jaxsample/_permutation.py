@@ -1,65 +1,108 @@
 """Permutations, whole or at chosen positions."""
 
+import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.lib.array_utils import normalize_axis_index
 
-from jaxsample import _bits, _inputs
-from jaxsample._checks import BAD_INDEX, Fault, enforce, flag, worst
+from jaxsample import _bits
+from jaxsample._bits import Purpose
+from jaxsample._checks import Check, enforce
+from jaxsample._export import is_symbolic, planned_size
+from jaxsample._faults import BAD_INDEX, Fault, Report, flag, worst
 from jaxsample._inputs import (
     AnyArray,
     in_range,
     locate_index,
+    pick,
+    read_array,
     read_count,
     read_data,
+    read_flag,
     read_indices,
+    read_length,
+    require_integer,
+    take,
 )
-from jaxsample._mesh import compiled
-from jaxsample._shuffle import shuffle_static
+from jaxsample._mesh import compiled, is_staging
+from jaxsample._rows import map_rows
+from jaxsample._shuffle import shuffle_narrow, shuffle_static
+
+# Above this many positions, code that is compiled for one size repays its compilation.
+_MOST_WITH_SIZE_AS_DATA = 4096
 
 
-def permutation(key: Array, x: Any, axis: int = 0) -> Array:
+def permutation(key: Array, x: Any, axis: int = 0, independent: bool = False) -> Array:
     """Shuffle `range(x)`, or the array `x` along `axis`, in O(n) and with no sort.
 
     Up to 64 items it is a Fisher-Yates shuffle, though past 20 there are more orders than keys.
-    The result is the same in every release, on every device and JAX version.
+    The result is the same in every release, on every device and JAX version. With `independent`,
+    each vector along `axis` gets a shuffle of its own.
 
     Examples:
         >>> js.permutation(jax.random.key(0), 5).sort()
         Array([0, 1, 2, 3, 4], dtype=int32)
     """
-    items, size, axis = read_population(x, "x", axis)
+    items = None if is_symbolic(x) else read_array(x)
+    if items is None or not items.ndim:
+        normalize_axis_index(axis, 1)
+        size = read_length(x, "x")
+        return first(key, size, (size,))
+    axis = normalize_axis_index(axis, items.ndim)
+    items, size = read_items(items, "x", axis)
+    if read_flag(independent, "independent") and items.ndim > 1:
+        return _shuffle_each(key, items, axis)
     return take(items, first(key, size, (size,)), axis)
 
 
-def permuted(key: Array, n: int, positions: Any, *, check: bool = True) -> Array:
+def permuted(key: Array, n: int | Array, positions: Any, *, check: Check = True) -> Array:
     """`permutation(key, n)[positions]`, in O(1) a position, for n up to 2**31 - 1.
 
-    A position outside `range(n)` raises, or with `check=False` gives `iinfo(int32).max`.
+    `n` may be traced. A position outside `range(n)` raises, or with `check=False` gives
+    `iinfo(int32).max`. Like `jax.random.fold_in`, it may be given the same key again.
 
     Examples:
         >>> key = jax.random.key(0)
         >>> bool(js.permuted(key, 1000, 7) == js.permutation(key, 1000)[7])
         True
     """
-    size = read_count(n, "n")
-    indices, fault = _permuted(key, size, read_indices(positions, "positions"))
-    return enforce((indices, fault), check, lambda _: locate_index(positions, size))
+    positions_read = read_indices(positions, "positions")
+    size = read_size(n, "n", positions_read.shape)
+    outcome = _permuted(key, *split_size(size), positions_read)
+    return enforce("permuted", outcome, check, lambda _: locate_index(positions, int(size)))
 
 
-def read_population(value: Any, name: str, axis: int) -> tuple[AnyArray | None, int, int]:
-    """A count or an array: the items if there are any, how many, and their axis."""
-    items = None if isinstance(value, int) else read_data(value, name)
-    if items is None or items.ndim == 0:
-        return None, read_count(value, name), 0
-    axis = np.lib.array_utils.normalize_axis_index(axis, items.ndim)
-    return items, read_count(items.shape[axis], f"the length of {name}"), axis
+def read_items(items: AnyArray, name: str, axis: int) -> tuple[AnyArray, int]:
+    """An array to draw from, and its length along `axis`."""
+    size = read_length(items.shape[axis], f"the length of {name}")
+    return read_data(items, name), size
 
 
-def take(items: AnyArray | None, indices: Array, axis: int) -> Array:
-    return indices if items is None else _inputs.take(items, indices, axis)
+def read_size(value: Any, name: str, shape: tuple[int, ...]) -> int | AnyArray:
+    """A number of items to draw `shape` from: as an `int` to compile for, or as an array."""
+    if is_symbolic(value):
+        return jnp.asarray(value)
+    if isinstance(value, jax.core.Tracer):
+        require_integer(value, name)
+        return value
+    size = read_count(value, name)
+    # An eager loop over a buffer that is filling must not compile again for each size.
+    is_few = planned_size(shape) <= _MOST_WITH_SIZE_AS_DATA
+    return np.asarray(size, np.int32) if is_few and not is_staging() else size
+
+
+def split_size(size: int | AnyArray) -> tuple[int | None, AnyArray | None]:
+    """The static and the traced argument of a core, of which one is None."""
+    return (size, None) if isinstance(size, int) else (None, size)
+
+
+def size_faults(size: Array, needed: Any) -> Array:
+    fits = (size.astype(np.int32) == size) & (size.astype(np.int32) >= needed)
+    return flag(~fits, Fault.COUNT_RANGE)
 
 
 @compiled("size", "shape")
@@ -68,8 +111,34 @@ def first(key: Array, size: int, shape: tuple[int, ...]) -> Array:
     return shuffle_static(_bits.seed_of(key), size, _bits.counters(shape))
 
 
-@compiled("size")
-def _permuted(key: Array, size: int, positions: Array) -> tuple[Array, Array]:
-    inside = in_range(positions, size)
-    indices = jnp.where(inside, shuffle_static(_bits.seed_of(key), size, positions), BAD_INDEX)
-    return indices, worst(flag(~inside, Fault.INDEX_RANGE))
+@compiled("shape")
+def first_of_any_size(key: Array, size: Array, shape: tuple[int, ...]) -> tuple[Array, Report]:
+    faults = size_faults(size, math.prod(shape))
+    indices = shuffle_narrow(_bits.seed_of(key), size, _bits.counters(shape))
+    return jnp.where(faults == 0, indices, BAD_INDEX), worst(faults)
+
+
+@compiled("axis")
+def _shuffle_each(key: Array, items: Array, axis: int) -> Array:
+    def shuffle_row(number: Array, row: Array) -> Array:
+        seed = _bits.derive(_bits.seed_of(key), Purpose.ROW, number)
+        return pick(row, shuffle_static(seed, row.size, _bits.counters(row.shape)))
+
+    rows = jnp.moveaxis(items, axis, -1)
+    shuffled = map_rows(shuffle_row, rows.shape[:-1], rows) if rows.shape[-1] != 0 else rows
+    return jnp.moveaxis(shuffled, -1, axis)
+
+
+@compiled("static_size")
+def _permuted(
+    unspent_key: Array, static_size: int | None, size: Array, positions: Array
+) -> tuple[Array, Report]:
+    seed = _bits.seed_of(unspent_key)
+    if static_size is None:
+        faults = size_faults(size, 0)
+        inside = in_range(positions, size.astype(np.int32)) & (faults == 0)
+        indices = shuffle_narrow(seed, size, positions)
+    else:
+        faults, inside = jnp.int32(0), in_range(positions, static_size)
+        indices = shuffle_static(seed, static_size, positions)
+    return jnp.where(inside, indices, BAD_INDEX), worst(flag(~inside, Fault.INDEX_RANGE), faults)

@@ -4,6 +4,8 @@ Item i finishes at time E_i / w_i, and the order of finishing is the order of su
 (Efraimidis and Spirakis, 2006). Minus the log of that time is the item's Gumbel score.
 """
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,25 +15,25 @@ from jax import Array, lax
 
 from jaxsample import _bits, _select, _tree
 from jaxsample._bits import Purpose, Seed
-from jaxsample._checks import (
-    BAD_INDEX,
-    Fault,
-    describe,
-    first_place,
-    flag,
-    worst,
-)
+from jaxsample._faults import BAD_INDEX, Fault, Report, describe, first_place, flag, worst
 from jaxsample._inputs import pick
 from jaxsample._mesh import compiled
 from jaxsample._rows import in_any_lane, map_rows
 from jaxsample._schedule import settle
+from jaxsample._shuffle import shuffle_static
 from jaxsample._tree import Tree
-from jaxsample._weights import Weights, is_sound, two_sum
+from jaxsample._two_words import two_sum
+from jaxsample._weights import Weights, is_sound
 
 # An item above this log-mass beats one whose mass underflows, but for once in 2**56 races.
 _SHALLOW = -48.0
 # Logits are measured from their peak only while that leaves a small rounding error.
 _LARGEST_ORIGIN = 256.0
+# Neighbours near place k have the same float32 score about k times in 1e8.
+_TIES_MATTER_FROM = 4096
+_RUN = 32
+
+Rank = Callable[..., Array]
 
 
 class Finish(NamedTuple):
@@ -42,17 +44,19 @@ class Finish(NamedTuple):
     remainders: Array  # what rounding took from scores too deep to hold their noise
 
 
-def first(seed: Seed, number: Array, tree: Tree, k: int) -> tuple[Array, Array]:
+def first(
+    seed: Seed, number: Array, tree: Tree, k: int, shuffles_ties: bool = True
+) -> tuple[Array, Array]:
     """The first k indices of one row, and its fault code."""
     _, drawable = _count_items(tree)
     drawn = lax.iota(np.int32, k) < jnp.where(is_sound(tree.total), drawable, 0)
-    indices = jnp.where(drawn, _run_row(seed, number, tree, k).indices, BAD_INDEX)
+    indices = jnp.where(drawn, _run_row(seed, number, tree, k, shuffles_ties).indices, BAD_INDEX)
     return indices, _faults(tree, k)
 
 
 @compiled()
-def fault_of(weights: Weights, k: int) -> Array:
-    """The worst code that `first` would give, without the race."""
+def fault_of(weights: Weights, k: int) -> Report:
+    """The fault that `first` would give, without the race."""
     return worst(_faults(_tree.build(weights), k))
 
 
@@ -65,14 +69,15 @@ def run(seed: Seed, tree: Tree, k: int) -> Finish:
     return map_rows(lambda number, row: _run_row(seed, number, row, k), tree.peak.shape, tree)
 
 
-def _run_row(seed: Seed, number: Array, tree: Tree, k: int) -> Finish:
+def _run_row(seed: Seed, number: Array, tree: Tree, k: int, shuffles_ties: bool = True) -> Finish:
+    rank: Rank = functools.partial(top_k_fairly, seed, number) if shuffles_ties else _select.top_k
     # The weights alone choose the method. A choice that looked at the clocks would bias them.
     shallow_items, drawable = _count_items(tree)
     is_deep = shallow_items < jnp.minimum(k, drawable)
-    shallow = _race_times(seed, number, tree, k)
+    shallow = _race_times(seed, number, tree, k, rank)
 
     def mend() -> Finish:
-        deep = _race_scores(seed, number, tree, k)
+        deep = _race_scores(seed, number, tree, k, rank)
         return jax.tree.map(lambda a, b: jnp.where(is_deep, a, b), deep, shallow)
 
     return lax.cond(in_any_lane(is_deep), mend, lambda: shallow)
@@ -95,13 +100,13 @@ def _clocks(seed: Seed, number: Array, nodes: Array, height: int) -> Array:
     return _bits.exponential(high, low)
 
 
-def _race_times(seed: Seed, number: Array, tree: Tree, k: int) -> Finish:
+def _race_times(seed: Seed, number: Array, tree: Tree, k: int, rank: Rank) -> Finish:
     """Race whole blocks first: the first k items lie in the first k blocks."""
     weights = tree.weights
     height = _cheapest_height(weights.size, k)
     masses = tree.levels[height - 1] if height else weights.mass(tree.peak)
     speeds = settle(masses / _clocks(seed, number, _bits.counters(masses.shape), height))
-    winners = _select.top_k(speeds, k)
+    winners = rank(speeds, k)
     times = 1 / pick(speeds, winners)
     if height:
         width = _tree.FANOUT**height
@@ -117,6 +122,26 @@ def _race_times(seed: Seed, number: Array, tree: Tree, k: int) -> Finish:
     return Finish(winners, -jnp.log(times), jnp.zeros_like(times))
 
 
+def top_k_fairly(seed: Seed, number: Array, scores: Array, k: int, *tie_breakers: Array) -> Array:
+    """`top_k`, in which the lower index does not win the ties of float32 scores.
+
+    Whole runs of scores are shuffled first, which is nearly free. Two items of one run tie as
+    seldom as any two items of a short row.
+    """
+    runs = len(scores) // _RUN
+    if k < _TIES_MATTER_FROM:
+        return _select.top_k(scores, k, *tie_breakers)
+    order = shuffle_static(_bits.derive(seed, Purpose.TIE, number), runs, _bits.counters((runs,)))
+
+    def shuffled(values: Array) -> Array:
+        whole_runs = values[: runs * _RUN].reshape(runs, _RUN)
+        return jnp.concatenate([pick(whole_runs, order).ravel(), values[runs * _RUN :]])
+
+    best = _select.top_k(settle(shuffled(scores)), k, *map(shuffled, tie_breakers))
+    run = lax.div(best, np.int32(_RUN))
+    return jnp.where(run < runs, best + (pick(order, run) - run) * _RUN, best)
+
+
 def _cheapest_height(size: int, k: int) -> int:
     def clocks_needed(height: int) -> float:
         return size / _tree.FANOUT**height + 2 * k * _tree.FANOUT**height if height else size
@@ -124,7 +149,7 @@ def _cheapest_height(size: int, k: int) -> int:
     return min(range(_tree.depth(size)), key=clocks_needed)
 
 
-def _race_scores(seed: Seed, number: Array, tree: Tree, k: int) -> Finish:
+def _race_scores(seed: Seed, number: Array, tree: Tree, k: int, rank: Rank) -> Finish:
     """Sort two-word scores, whose noise survives at any depth, as under a mask of -1e9."""
     weights, origin = tree.weights, tree.peak
     if weights.is_log:
@@ -132,7 +157,7 @@ def _race_scores(seed: Seed, number: Array, tree: Tree, k: int) -> Finish:
     coarse, fine = weights.log_mass(origin)
     gumbel = -jnp.log(_clocks(seed, number, _bits.counters((weights.size,)), 0))
     scores, remainders = two_sum(coarse, settle(fine + gumbel))
-    order = _select.top_k(scores, k, remainders)
+    order = rank(scores, k, remainders)
     from_peak, lost = two_sum(pick(scores, order), (origin - tree.peak).astype(np.float32))
     return Finish(order, *two_sum(from_peak, lost + pick(remainders, order)))
 

@@ -3,15 +3,17 @@
 64-bit values on the host are narrowed here, after rescaling, so that they keep their meaning.
 """
 
-from typing import Any
+from typing import Any, TypeGuard
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxsample import _wide
+from jaxsample._export import is_symbolic
 from jaxsample._inputs import MAX_ITEMS, AnyArray, read_array
-from jaxsample._mesh import is_manual
+from jaxsample._mesh import is_manual, usual_promotion
 from jaxsample._weights import Weights, split_logits
 from jaxsample._wide import Wide
 
@@ -19,7 +21,7 @@ from jaxsample._wide import Wide
 def read_reals(value: Any, name: str) -> AnyArray:
     """Real numbers of any shape. On the host, those wider than 32 bits become floats."""
     values = read_array(value)
-    if values.dtype == object:  # big Python integers, fractions, and pandas' nullable columns
+    if values.dtype == object:  # big Python integers, and fractions
         return values.astype(np.float64)
     if values.dtype.kind not in "biuf" and not jnp.issubdtype(values.dtype, jnp.floating):
         raise TypeError(f"{name} must be real numbers, got {values.dtype}")
@@ -28,27 +30,64 @@ def read_reals(value: Any, name: str) -> AnyArray:
     return values
 
 
+def read_narrowed(value: Any, name: str) -> tuple[AnyArray, np.ndarray | None]:
+    """Real numbers in a dtype that JAX holds, and what narrowing took from them, if it was done."""
+    values = read_reals(value, name)
+    if not _is_wide(values) or jax.enable_x64.value:
+        return values, None
+    with np.errstate(all="ignore"):
+        narrow = values.astype(np.float32)
+        residuals = np.where(np.isfinite(values), values - narrow, 0).astype(np.float32)
+    if np.isinf(residuals).any():
+        raise ValueError(f"{name} holds a number too large for float32, with x64 off")
+    return narrow, residuals
+
+
 def read_weights(
-    weights: Any = None, logits: Any = None, *, deep: bool = False, axis_name: Any = None
+    weights: Any = None,
+    logits: Any = None,
+    *,
+    deep: bool = False,
+    axis_name: Any = None,
+    most: int = MAX_ITEMS,
+    keeps_empty_rows: bool = False,
 ) -> Weights:
     """Read exactly one of `weights` and `logits`, each row on its own scale.
 
     With `deep`, float64 items that are too light to matter to one draw keep their ratios too,
-    as log-probabilities and draws without replacement need.
+    as log-probabilities and draws without replacement need. They may then come back as logits,
+    though not beside an all-zero row that is to be reported, without `keeps_empty_rows`.
     """
-    values, is_log = read_rows(weights, logits)
+    values, is_log = read_rows(weights, logits, most)
     if _is_wide(values):
-        narrow: Any = _narrow_logits if is_log else _narrow_weights
         with np.errstate(all="ignore"):  # bad values pass through, to be reported by name
-            return narrow(values, deep)
-    if is_log and values.dtype.kind in "iu" and values.dtype.itemsize >= 4:
-        # Large integers keep their differences if those are taken first. Unsigned, none overflows.
-        top = values.max(axis=-1, keepdims=True)
-        if is_manual(axis_name):  # each shard holds only a part of the row
-            top = lax.pmax(top, axis_name)
-        gaps = (top - values).astype(f"uint{8 * values.dtype.itemsize}")
-        values = -gaps.astype(np.float32)
+            if is_log:
+                return _narrow_logits(values, deep)
+            return _narrow_weights(values, deep, keeps_empty_rows)
+    if is_log and _are_large_integers(values):
+        gaps = _gaps(values, axis_name)
+        if gaps.dtype.itemsize == 8:
+            return Weights(-gaps.astype(np.float64), None, True)
+        if not deep:
+            return Weights(-gaps.astype(np.float32), None, True)
+        # A float32 holds 24 bits, so the lowest 8 of a larger gap go into the residual.
+        lowest = (gaps & np.uint32(255)) * (gaps >> np.uint32(24) > 0).astype(np.uint32)
+        return Weights(-(gaps - lowest).astype(np.float32), -lowest.astype(np.float32), True)
     return Weights(values, None, is_log)
+
+
+def _are_large_integers(values: AnyArray) -> bool:
+    return values.dtype.kind in "iu" and values.dtype.itemsize >= 4
+
+
+@usual_promotion()
+def _gaps(logits: AnyArray, axis_name: Any = None) -> AnyArray:
+    """How far integers lie below their row's largest, which floats would round. None overflows."""
+    top = logits.max(axis=-1, keepdims=True)
+    if is_manual(axis_name):  # each shard holds only a part of the row
+        top = lax.pmax(top, axis_name)
+    gaps = top - logits
+    return gaps if gaps.dtype == object else gaps.astype(f"uint{8 * logits.dtype.itemsize}")
 
 
 def read_whole_masses(weights: Any, logits: Any) -> Wide | None:
@@ -86,26 +125,34 @@ def read_ragged(weights: Any, rows: Any, row_count: int) -> Weights:
     return Weights(np.where(values < 0, -1, scaled).astype(np.float32))
 
 
-def read_rows(weights: Any, logits: Any) -> tuple[AnyArray, bool]:
+def read_rows(weights: Any, logits: Any, most: int = MAX_ITEMS) -> tuple[AnyArray, bool]:
     """Whichever of the two was given, at its own precision, and whether it is logits."""
     if (weights is None) == (logits is None):
         raise TypeError("pass exactly one of weights= and logits=")
     is_log = weights is None
     name = "logits" if is_log else "weights"
-    values = read_reals(logits if is_log else weights, name)
-    if values.ndim == 0 or not 0 < values.shape[-1] <= MAX_ITEMS:
+    values = read_array(logits if is_log else weights)
+    if values.ndim == 0 or is_symbolic(values.shape[-1]) or not 0 < values.shape[-1] <= most:
         raise ValueError(
-            f"{name} must have 1 to {MAX_ITEMS} categories on the last axis, "
+            f"{name} must have at least 1 and at most {most} categories on the last axis, "
             f"got shape {values.shape}"
         )
-    return values, is_log
+    if is_log and _is_wide(values) and _are_all_integers(values):
+        return -_gaps(values).astype(np.float64), True
+    return read_reals(values, name), is_log
 
 
-def _is_wide(values: AnyArray) -> bool:
+def _are_all_integers(values: AnyArray) -> bool:
+    if values.dtype == object:
+        return all(isinstance(x, int) for x in np.asarray(values).flat)
+    return values.dtype.kind in "iu"
+
+
+def _is_wide(values: AnyArray) -> TypeGuard[np.ndarray]:
     return isinstance(values, np.ndarray) and values.dtype.itemsize > 4
 
 
-def _narrow_weights(values: np.ndarray, deep: bool) -> Weights:
+def _narrow_weights(values: np.ndarray, deep: bool, keeps_empty_rows: bool) -> Weights:
     peak = np.fmax.reduce(values, axis=-1, keepdims=True)
     if np.isinf(peak).any():
         peak = values.max(axis=-1, keepdims=True, where=np.isfinite(values), initial=0)
@@ -116,7 +163,7 @@ def _narrow_weights(values: np.ndarray, deep: bool) -> Weights:
     if not values.min(initial=0) >= 0:
         narrow[values < 0] = -1  # a tiny negative weight must not pass for zero
     elif deep and np.count_nonzero(narrow >= np.finfo(np.float32).tiny) < np.count_nonzero(values):
-        sound = np.isfinite(values).all() and (peak > 0).all()
+        sound = np.isfinite(values).all() and (keeps_empty_rows or (peak > 0).all())
         if sound:
             return _narrow_logits(np.log(values), deep)
     return Weights(narrow)

@@ -8,7 +8,8 @@ from jax import Array, lax
 
 from jaxsample import _bits, _categorical, _tree, _wide
 from jaxsample._bits import Purpose, Seed
-from jaxsample._checks import BAD_INDEX, enforce, worst
+from jaxsample._checks import Check, enforce
+from jaxsample._faults import BAD_INDEX, Report, worst
 from jaxsample._inputs import read_count
 from jaxsample._mesh import compiled
 from jaxsample._reading import read_weights, read_whole_masses
@@ -27,7 +28,7 @@ def resample(
     weights: Any = None,
     logits: Any = None,
     scheme: str = "systematic",
-    check: bool = True,
+    check: Check = True,
 ) -> Array:
     """Draw n indices from each row, of which item i is expected to get `n * p_i`.
 
@@ -53,17 +54,17 @@ def resample(
     """
     if scheme not in _SCHEMES:
         raise ValueError(f"scheme must be one of {', '.join(_SCHEMES)}, got {scheme!r}")
-    rows = read_weights(weights, logits)
+    n, rows = read_count(n, "n"), read_weights(weights, logits)
     masses = None if scheme == "multinomial" else read_whole_masses(weights, logits)
-    return enforce(_resample(key, rows, masses, read_count(n, "n"), scheme), check, rows.locate)
+    return enforce("resample", _resample(key, rows, masses, n, scheme), check, rows.locate)
 
 
 @compiled("n", "scheme")
 def _resample(
     key: Array, weights: Weights, masses: Wide | None, n: int, scheme: str
-) -> tuple[Array, Array]:
+) -> tuple[Array, Report]:
     if scheme == "multinomial":
-        indices, fault = _categorical.draw(key, weights, (n,))
+        indices, fault = _categorical.draw(key, weights, (n,), None)
         return jnp.moveaxis(indices, 0, -1), fault
 
     def resample_row(number: Array, tree: _tree.Tree, masses: Wide | None) -> Array:
@@ -113,5 +114,5 @@ def _residual(seed: Seed, masses: Wide, sums: Wide, n: int) -> Array:
     copies, *fraction = _times_n(masses, sums, n, round_up=True)
     ends = prefix_sum(copies.astype(np.int32))
     remainders = jnp.where((masses.high | masses.low) > 0, _bits.unit(*fraction), 0)
-    drawn, _ = _categorical.draw(jnp.stack(seed), Weights(settle(remainders)), (n,))
+    drawn, _ = _categorical.draw(jnp.stack(seed), Weights(settle(remainders)), (n,), None)
     return jnp.where(lax.iota(np.int32, n) < ends[-1], run_indices(ends, n), drawn)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsample import _bits
+from jaxsample._export import planned_size
 from jaxsample._mesh import usual_promotion
 
 
@@ -40,6 +41,13 @@ def varying_like(start: Array, *sources: Any) -> Array:
     return start
 
 
+def vary_as(state: Any, *sources: Any) -> Any:
+    """`varying_like` for a pytree, at no cost outside `shard_map`."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return state
+    return jax.tree.map(lambda leaf: varying_like(leaf, state, sources), state)
+
+
 def lane_aware(kernel: Callable[..., Any], lanes: int = 1) -> Callable[..., Any]:
     """Call `kernel(lanes, *args)`, where `lanes` counts the `vmap` lanes that share `args[0]`.
 
@@ -56,7 +64,7 @@ def lane_aware(kernel: Callable[..., Any], lanes: int = 1) -> Callable[..., Any]
         def mapped(lanes: int, *args: Any) -> Any:
             return jax.vmap(functools.partial(kernel, lanes), in_axes)(*args)
 
-        sharing = lanes if any(jax.tree.leaves(batched[0])) else lanes * size
+        sharing = lanes if any(jax.tree.leaves(batched[0])) else lanes * planned_size([size])
         result = lane_aware(mapped, sharing)(*args)
         return result, jax.tree.map(lambda _: True, result)
 

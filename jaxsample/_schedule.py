@@ -1,6 +1,7 @@
 """Schedules for XLA's CPU backend. None changes a value, and other devices get the plain form."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,11 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jaxsample._inputs import pick
+from jaxsample._export import is_symbolic, planned_size
+from jaxsample._inputs import MAX_ITEMS, pick
 from jaxsample._mesh import usual_promotion
+
+T = TypeVar("T")
 
 _LANES = 64
 _SPLIT_FROM = 512  # a smaller kernel runs on one thread
@@ -35,7 +39,7 @@ def _store(array: Array) -> Array:
 
 def _store_vectorised(array: Array) -> Array:
     """Only a kernel's last axis is vectorised, so give it a long one that threads do not split."""
-    if array.size < _SPLIT_FROM:
+    if is_symbolic(*array.shape) or not _SPLIT_FROM <= array.size <= MAX_ITEMS - _LANES:
         return _store(array)
     squeezed = array.squeeze()
     if squeezed.ndim == 1 and array.size % 2:
@@ -54,12 +58,29 @@ multiplies both the work and the compile time.
 """
 
 
+def in_place(update: Callable[[T], T], state: T) -> T:
+    """`update(state)`, for an update that scatters into large arrays and reads them back.
+
+    Before JAX 0.11.1 the CPU backend copies such arrays in a branch of a `cond`, but not in the
+    body of a loop. So there the update is a loop that runs once.
+    """
+    if jax.__version_info__ >= (0, 11, 1):
+        return update(state)
+    update = jax.jit(update)  # traced once for both forms
+
+    def as_a_loop(state: T) -> T:
+        once = lax.optimization_barrier(jnp.int32(1))  # which XLA cannot see, and so not unroll
+        return lax.fori_loop(np.int32(0), once, lambda _, state: update(state), state)
+
+    return lax.platform_dependent(state, cpu=as_a_loop, default=update)
+
+
 def _cumsum(counts: Array) -> Array:
     return jnp.cumsum(counts, axis=-1, dtype=counts.dtype)
 
 
 def _running_total(counts: Array) -> Array:
-    if counts.ndim > 1 or counts.size < _LOOP_FROM:
+    if counts.ndim > 1 or planned_size(counts.shape) < _LOOP_FROM:
         return _cumsum(counts)
     counts = _store_vectorised(counts)
     return lax.scan(lambda total, count: (total + count,) * 2, counts[0] * 0, counts)[1]

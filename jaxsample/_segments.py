@@ -1,5 +1,6 @@
 """Windows of episodes, for world models and sequence RL."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,9 @@ from jax import Array, lax
 
 from jaxsample import _bits, _tree, _wide
 from jaxsample._bits import Purpose, Seed
-from jaxsample._checks import BAD_INDEX, Fault, enforce, flag, worst
+from jaxsample._checks import Check, enforce
+from jaxsample._export import exportable
+from jaxsample._faults import BAD_INDEX, Fault, Report, flag, worst
 from jaxsample._inputs import (
     in_range,
     locate_index,
@@ -18,6 +21,7 @@ from jaxsample._inputs import (
     read_count,
     read_data_tree,
     read_indices,
+    read_length,
 )
 from jaxsample._mesh import compiled
 from jaxsample._reading import read_reals, read_weights
@@ -30,6 +34,7 @@ _MAX_LENGTH = 2**30
 _FIRST_CAPACITY = 2**12
 
 
+@exportable
 class Segments(NamedTuple):
     """Windows `[start, stop)` of one length, which may reach past their episodes.
 
@@ -55,7 +60,7 @@ def sample_segments(
     mode: str = "overhang",
     weights: Any = None,
     buckets: Any = None,
-    check: bool = True,
+    check: Check = True,
 ) -> Segments:
     """Draw `batch_size` windows of `window` steps from episodes of the given lengths.
 
@@ -84,17 +89,29 @@ def sample_segments(
     """
     rule = Rule.read(window, mode)
     episodes = read_episodes(lengths, weights, buckets, rule)
-    outcome = _sample(key, episodes, read_count(batch_size, "batch_size"), rule)
-    return enforce(outcome, check, episodes.locate)
+    outcome = _sample(key, episodes, read_length(batch_size, "batch_size"), rule)
+    return enforce("sample_segments", outcome, check, episodes.locate)
 
 
 def gather_segments(
-    data: Any, lengths: Any, segments: Segments, *, fill: Any = 0, check: bool = True
+    data: Any,
+    lengths: Any,
+    segments: Segments,
+    *,
+    starts: Any = None,
+    fill: Any = 0,
+    check: Check = True,
 ) -> Any:
     """Cut `[batch, window, ...]` windows from a pytree of `[steps, ...]` arrays.
 
-    The arrays hold the episodes end to end, and steps outside an episode are set to `fill`.
-    `check` raises if the segments do not fit `lengths`, or `lengths` do not fit the data.
+    Args:
+        data: Arrays that hold the episodes.
+        lengths: The steps in each episode.
+        segments: The windows to cut.
+        starts: For a ring buffer, the place of each episode's first step. An episode that reaches
+            the end of the arrays goes on at their beginning. By default, episodes lie end to end.
+        fill: The value for steps outside an episode.
+        check: Raise if the segments do not fit `lengths`, or the episodes do not fit the data.
     """
     data = read_data_tree(data, "data")
     for dtype in {leaf.dtype for leaf in jax.tree.leaves(data)}:
@@ -102,7 +119,13 @@ def gather_segments(
             if dtype.kind in "biu" and np.array(fill).astype(dtype) != fill:
                 raise ValueError(f"fill={fill} does not fit data of type {dtype}")
     lengths = read_indices(lengths, "lengths")
-    return enforce(_gather(data, lengths, segments, fill), check)
+    if starts is not None:
+        starts = read_indices(starts, "starts")
+        if starts.shape != lengths.shape:
+            raise ValueError(f"starts must have shape {lengths.shape}, got {starts.shape}")
+        if len(sizes := {leaf.shape[0] for leaf in jax.tree.leaves(data)}) > 1:
+            raise ValueError(f"the arrays of a ring must be equally long, got lengths {sizes}")
+    return enforce("gather_segments", _gather(data, lengths, starts, segments, fill), check)
 
 
 class Rule(NamedTuple):
@@ -166,18 +189,18 @@ def _without_short(xp: Any, weights: Any, lengths: Any, rule: Rule) -> Any:
 
 
 @compiled("batch_size", "rule")
-def _sample(key: Array, episodes: Episodes, batch_size: int, rule: Rule) -> tuple[Segments, Array]:
+def _sample(key: Array, episodes: Episodes, batch_size: int, rule: Rule) -> tuple[Segments, Report]:
     position = _wide.widen(_bits.counters((batch_size,)))
-    tree, fault = weigh(episodes, rule)
+    tree, report = weigh(episodes, rule)
     episode, start = draw(_bits.seed_of(key), tree, episodes.lengths, position, rule)
     steps = start[:, None] + lax.iota(np.int32, rule.window)
-    mask = in_range(steps, pick(episodes.lengths, episode)[:, None]) & (fault == 0)
-    episode = jnp.where(fault == 0, episode, BAD_INDEX)
-    return Segments(episode, start, start + rule.window, mask), fault
+    mask = in_range(steps, pick(episodes.lengths, episode)[:, None]) & report.is_clean
+    episode = jnp.where(report.is_clean, episode, BAD_INDEX)
+    return Segments(episode, start, start + rule.window, mask), report
 
 
-def weigh(episodes: Episodes, rule: Rule) -> tuple[_tree.Tree, Array]:
-    """A tree over the episodes, and a fault code."""
+def weigh(episodes: Episodes, rule: Rule) -> tuple[_tree.Tree, Report]:
+    """A tree over the episodes, and what is wrong with them."""
     lengths, weights, buckets = lax.stop_gradient(episodes)
     spans = jnp.maximum(lengths - (rule.shortest - 1), 0)
     # A bad length is given a negative weight, which saves a pass to look for one.
@@ -222,21 +245,26 @@ def draw(
 
 
 @compiled()
-def _gather(data: Any, lengths: Array, segments: Segments, fill: Any) -> tuple[Any, Array]:
-    ends = prefix_sum(lengths)
-    first = pick(ends - lengths, segments.episode) + segments.start
-    steps = first[:, None] + lax.iota(np.int32, segments.mask.shape[-1])
+def _gather(
+    data: Any, lengths: Array, starts: Array | None, segments: Segments, fill: Any
+) -> tuple[Any, Report]:
+    held = functools.reduce(jax.core.min_dim, (leaf.shape[0] for leaf in jax.tree.leaves(data)))
+    offsets = segments.start[:, None] + lax.iota(np.int32, segments.mask.shape[-1])
+    length = pick(lengths, segments.episode)[:, None]
+    mismatches = [~in_range(segments.episode, lengths.size), segments.mask & (offsets >= length)]
+    if starts is None:
+        ends = prefix_sum(lengths)
+        steps = pick(ends - lengths, segments.episode)[:, None] + offsets
+        mismatches += ~in_range(ends, held + 1), lengths < 0
+    else:  # only the episodes that were drawn count, as a ring's unused slots may hold anything
+        first = pick(starts, segments.episode)[:, None]
+        before_the_end = held - first
+        steps = jnp.where(offsets < before_the_end, first + offsets, offsets - before_the_end)
+        mismatches += ~in_range(first, held), length > held
 
     def cut(leaf: Array) -> Array:
         mask = jnp.expand_dims(segments.mask, range(2, leaf.ndim + 1))
         return jnp.where(mask, pick(leaf, steps), jnp.asarray(fill, leaf.dtype))
 
-    held = min(len(leaf) for leaf in jax.tree.leaves(data))
-    reaches_past = segments.mask & (steps >= pick(ends, segments.episode)[:, None])
-    faults = (
-        ~in_range(ends, held + 1),
-        lengths < 0,
-        ~in_range(segments.episode, lengths.size),
-        reaches_past,
-    )
-    return jax.tree.map(cut, data), worst(*(flag(bad, Fault.MISMATCHED_DATA) for bad in faults))
+    faults = [flag(bad, Fault.MISMATCHED_DATA) for bad in mismatches]
+    return jax.tree.map(cut, data), worst(*faults, preposition="")

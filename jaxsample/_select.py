@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxsample._export import planned_size
 from jaxsample._inputs import pick
 from jaxsample._mesh import is_spread
 from jaxsample._native import mulhi
@@ -50,7 +51,7 @@ def _from_best_blocks(k: int, scores: Array) -> Array:
 def _few_of_each_row(k: int, scores: Array) -> Array:
     # With more than two axes, `lax.top_k` would sort whole rows.
     rows = scores.reshape(math.prod(scores.shape[:-1]), scores.shape[-1])
-    is_short = 0 < rows.shape[1] <= min(_COMPARE_UP_TO, len(rows))
+    is_short = 0 < rows.shape[1] <= min(_COMPARE_UP_TO, planned_size(scores.shape[:-1]))
     best = _by_comparing_pairs(k, rows) if is_short else lax.top_k(rows, k)[1]
     return best.reshape(*scores.shape[:-1], k)
 

@@ -20,6 +20,7 @@ from jax.typing import ArrayLike
 
 from jaxsample import _bits, _wide
 from jaxsample._bits import Purpose, Seed, Words
+from jaxsample._export import is_symbolic
 from jaxsample._native import mulhi
 from jaxsample._rows import varying_like
 from jaxsample._schedule import settle
@@ -36,6 +37,8 @@ Cell = tuple[Array, Array]
 
 def shuffle_static(seed: Seed, size: int, positions: Array) -> Array:
     """`shuffle` for a static size, unrolled so that all its steps fuse into one kernel."""
+    if is_symbolic(size):
+        return shuffle_narrow(seed, size, positions)
     place = _bits.as_word(positions)
     if size <= _SWAP_UP_TO:
         partners = settle(_partner(seed, size, _bits.counters((size,))))
@@ -49,6 +52,11 @@ def shuffle_static(seed: Seed, size: int, positions: Array) -> Array:
             cell = grid.rotate(cell, keys)
         place = _wide.join_bits(*cell, grid.bits).low
     return settle(place.astype(np.int32))
+
+
+def shuffle_narrow(seed: Seed, size: ArrayLike, positions: Array) -> Array:
+    """`shuffle` for a size and positions that fit int32."""
+    return shuffle(seed, _wide.widen(size), _wide.widen(positions)).low.astype(np.int32)
 
 
 def shuffle(seed: Seed, size: Wide, position: Wide) -> Wide:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxsample._export import planned_size
 from jaxsample._inputs import pick
 from jaxsample._mesh import is_spread
 from jaxsample._rows import varying_like
@@ -46,10 +47,15 @@ def _in_groups(keys: Array) -> Array:
     """Short rows are sorted many at a time, as starting their kernels would take longest."""
     *batch_shape, parts, size = keys.shape
     count = math.prod(batch_shape)
-    group = max(min(_GROUP // size, count), 1)
-    rows = jnp.pad(keys.reshape(count, parts, size), ((0, -count % group), (0, 0), (0, 0)))
-    orders = lax.map(_radix_sort, rows.reshape(-1, group, parts, size))
-    return orders.reshape(-1, size)[:count].reshape(*batch_shape, size)
+    group = max(min(_GROUP // size, planned_size(batch_shape)), 1)
+    groups = (count + group - 1) // group
+    padding = (0, groups * group - count, 0), (0, 0, 0), (0, 0, 0)
+    rows = lax.pad(keys.reshape(count, parts, size), np.uint32(0), padding)
+    orders = lax.map(_radix_sort, rows.reshape(groups, group, parts, size))
+    orders = lax.pad(
+        orders.reshape(-1, size), np.int32(0), [(0, count - groups * group, 0), (0,) * 3]
+    )
+    return orders.reshape(*batch_shape, size)
 
 
 def _radix_sort(keys: Array) -> Array:

@@ -10,100 +10,173 @@ from jax import Array, lax
 
 from jaxsample import _urn
 from jaxsample._bits import Words
-from jaxsample._checks import Fault, describe, first_place, worst
+from jaxsample._export import exportable
+from jaxsample._faults import Fault, Report, describe, first_place, worst
 from jaxsample._inputs import MAX_ITEMS, in_range, pick
-from jaxsample._mesh import compiled
+from jaxsample._mesh import compiled, usual_promotion
 from jaxsample._reading import read_ragged
+from jaxsample._rows import vary_as
 from jaxsample._schedule import prefix_sum
-from jaxsample._weights import Weights
+from jaxsample._weights import Weights, is_sound, with_derivatives_of
 
 
 class Edges(NamedTuple):
-    """The entries of a matrix, sorted by row. Padding has a row past the last."""
+    """The entries of a matrix, sorted by row and target. Padding has a row past the last."""
 
     rows: Any
     targets: Any
     weights: Weights
 
 
+@exportable
 class SparseUrn(NamedTuple):
-    starts: Array  # [rows + 1], into keep and targets
+    starts: Array  # [rows + 1], into shares and targets
     pool_starts: Array  # [rows + 1], into pool
-    keep: Array
+    shares: Array  # of its row's slots that each entry is owed; differentiable
     targets: Array
     pool: Array
 
     def draw(self, words: Words, row: tuple[Array]) -> Array:
         start, pool_start = pick(self.starts, *row), pick(self.pool_starts, *row)
+
+        def read_slot(slot: Array) -> tuple[Array, Array]:
+            share = pick(self.shares, start + slot)
+            return share - jnp.floor(share), pick(self.targets, start + slot)
+
         return _urn.draw(
             words,
             pick(self.starts, row[0] + 1) - start,
             pick(self.pool_starts, row[0] + 1) - pool_start,
-            lambda slot: (pick(self.keep, start + slot), pick(self.targets, start + slot)),
+            read_slot,
             lambda place: pick(self.pool, pool_start + place),
         )
 
 
-def read_edges(matrix: Any) -> Edges:
+def read_edges(matrix: Any, empty_rows_stay: bool) -> Edges:
     """The entries of a SciPy sparse array or matrix, or of a JAX `BCOO` or `BCSR`."""
-    if math.prod(matrix.shape[:-1]) >= MAX_ITEMS or matrix.shape[-1] > MAX_ITEMS:
+    shape = matrix.shape
+    if math.prod(shape[:-1]) >= MAX_ITEMS or shape[-1] > MAX_ITEMS:
         raise ValueError(f"a sparse matrix must have under {MAX_ITEMS} rows and columns")
+    xp: Any = np  # NumPy sorts far quicker than XLA's CPU backend
     if hasattr(matrix, "tocoo"):
+        _require_entries(matrix.nnz, 0)
         entries = matrix.tocoo()
-        return _sorted_edges(np, entries.coords, entries.data, matrix.shape)
-    entries = matrix.to_bcoo() if hasattr(matrix, "to_bcoo") else matrix
-    if entries.n_batch or entries.n_dense:
-        entries = entries.update_layout(n_batch=0, n_dense=0)
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in (entries.data, entries.indices))
-    xp = jnp if traced else np  # NumPy sorts far quicker than XLA's CPU backend
-    return _sorted_edges(xp, xp.asarray(entries.indices).T, xp.asarray(entries.data), matrix.shape)
+        coordinates, values = entries.coords, entries.data
+    else:
+        _require_entries(matrix.data.size, 0)
+        entries = matrix.to_bcoo() if hasattr(matrix, "to_bcoo") else matrix
+        if entries.n_batch or entries.n_dense:
+            entries = entries.update_layout(n_batch=0, n_dense=0)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in (entries.data, entries.indices)):
+            xp = jnp
+        coordinates, values = xp.asarray(entries.indices).T, xp.asarray(entries.data)
+    with usual_promotion():
+        rows, targets = _flatten(xp, coordinates, shape)
+        if empty_rows_stay:
+            rows, targets, values = _with_self_loops(xp, rows, targets, values, shape)
+    _require_entries(len(values), 1)
+    order: Any
+    if xp is np:
+        order = np.argsort(rows.astype(np.int64) << 32 | targets.view(np.uint32), stable=True)
+    else:
+        order = jnp.lexsort((targets, rows))
+    rows, row_count = rows[order], math.prod(shape[:-1])
+    return Edges(rows, targets[order], read_ragged(values[order], rows, row_count + 1))
 
 
-def _sorted_edges(xp: Any, coordinates: Any, values: Any, shape: tuple[int, ...]) -> Edges:
-    if not 0 < len(values) <= _urn.MAX_SIZE:
-        raise ValueError(f"a sparse matrix needs 1 to {_urn.MAX_SIZE} entries, got {len(values)}")
+def _require_entries(count: int, fewest: int) -> None:
+    if not fewest <= count <= _urn.MAX_SIZE:
+        raise ValueError(f"a sparse matrix needs 1 to {_urn.MAX_SIZE} entries, got {count}")
+
+
+def _flatten(xp: Any, coordinates: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
+    """Each entry's flat row, and its target."""
     rows: Any = 0
     real: Any = True
     for axis, size in enumerate(shape):
         part = coordinates[axis].astype(np.int32)
         real &= in_range(part, size)
         rows = rows * size + part if axis < len(shape) - 1 else rows
+    return xp.where(real, rows, np.int32(math.prod(shape[:-1]))), part
+
+
+def _with_self_loops(
+    xp: Any, rows: Any, targets: Any, values: Any, shape: tuple[int, ...]
+) -> tuple[Any, Any, Any]:
+    """The entries, and an edge from each empty row to its own state."""
     row_count = math.prod(shape[:-1])
-    rows = xp.where(real, rows, np.int32(row_count))
-    order = xp.argsort(rows, stable=True)
-    rows, targets, values = rows[order], part[order], values[order]
-    return Edges(rows, targets, read_ragged(values, rows, row_count + 1))
+    loops: Any
+    if xp is np:
+        is_empty = np.bincount(rows[values != 0], minlength=row_count + 1)[:row_count] == 0
+        loops = np.flatnonzero(is_empty).astype(np.int32)
+    else:  # shapes are fixed, so every other row gets padding
+        is_used = Weights(values).split()[0] != 0  # unlike a comparison, this sees subnormals
+        is_empty = jax.ops.segment_sum(is_used.astype(np.int32), rows, row_count) == 0
+        loops = jnp.where(is_empty, lax.iota(np.int32, row_count), row_count)
+    added = loops, loops // math.prod(shape[1:-1]), xp.ones(len(loops), values.dtype)
+    return jax.tree.map(lambda *parts: xp.concatenate(parts), (rows, targets, values), added)
 
 
-@compiled("row_count")
-def build(edges: Edges, row_count: int) -> tuple[SparseUrn, Array]:
-    rows, targets, weights = lax.stop_gradient(edges)
+@compiled("row_shape")
+def build(edges: Edges, row_shape: tuple[int, ...]) -> tuple[SparseUrn, Report]:
+    (rows, targets, weights), row_count = edges, math.prod(row_shape)
     degrees = jax.ops.segment_sum(jnp.ones_like(rows), rows, row_count, indices_are_sorted=True)
     starts = jnp.pad(prefix_sum(degrees), (1, 0))
-    real = rows < row_count
     each = weights.holding(weights.values[:, None]).peak()
     peaks = jax.ops.segment_max(each, rows, row_count, indices_are_sorted=True)
-    masses = jnp.where(real, weights.mass(pick(peaks, rows)), 0)
-    totals = _row_sums(masses, rows, starts, degrees)
-    keep, copies = _urn.apportion(masses, pick(totals, rows), pick(degrees, rows))
+    masses = jnp.where(rows < row_count, weights.mass(pick(peaks, rows)), 0)
+    totals = jnp.where(degrees > 0, pick(_run_sums(masses, rows, row_count), starts[:-1]), 0)
+    # The first of an entry's repeats gets the mass of all, so that a look-up need find only it.
+    is_new = jnp.pad((jnp.diff(rows) != 0) | (jnp.diff(targets) != 0), (1, 0), constant_values=True)
+    repeats = prefix_sum(is_new.astype(np.int32)) - 1
+    masses = jnp.where(is_new, _run_sums(masses, repeats, len(repeats)), 0)
+    total, degree = pick(totals, rows), pick(degrees, rows)
+    keep, copies = _urn.apportion(*lax.stop_gradient((masses, total)), degree)
+    formula = 2 * degree * masses / jnp.where(is_sound(total), total, 1)
+    shares = with_derivatives_of(formula, keep + copies)
     pool, ends = _urn.fill_pool(copies)
-    urn = SparseUrn(starts, pick(jnp.pad(ends, (1, 0)), starts), keep, targets, pick(targets, pool))
-    return urn, worst(weights.faults(peaks, totals))
+    pool_starts = pick(jnp.pad(ends, (1, 0)), starts)
+    urn = SparseUrn(starts, pool_starts, shares, targets, pick(targets, pool))
+    return urn, worst(weights.faults(peaks, totals).reshape(row_shape))
 
 
-def _row_sums(masses: Array, rows: Array, starts: Array, degrees: Array) -> Array:
-    """Pairwise sums, because adding a long row one by one in float32 loses its tail."""
+def _run_sums(masses: Array, runs: Array, run_count: int) -> Array:
+    """At the first item of each run of equal numbers in `runs`, the run's sum.
+
+    The sums are pairwise, because adding a long run one by one in float32 loses its tail.
+    """
     places = lax.iota(np.int32, masses.size)
-    remaining = pick(starts, rows + 1) - places
 
-    def add_partners(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        sums, reach = state
-        return sums + jnp.where(reach < remaining, pick(sums, places + reach), 0), 2 * reach
+    def add_partners(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        sums, reach, _ = state
+        has_partner = (reach < masses.size - places) & (pick(runs, places + reach) == runs)
+        sums += jnp.where(has_partner, pick(sums, places + reach), 0)
+        return sums, 2 * reach, has_partner.any()
 
-    longest = degrees.max()
-    first = masses, jnp.ones_like(longest)
-    sums, _ = lax.while_loop(lambda state: state[1] < longest, add_partners, first)
-    return jnp.where(degrees > 0, pick(sums, starts[:-1]), 0)
+    first = lax.stop_gradient(masses), jnp.int32(1), jnp.bool_(True)
+    first = vary_as(first, runs)
+    sums, _, _ = lax.while_loop(lambda state: state[2], add_partners, first)
+    plain = jax.ops.segment_sum(masses, runs, indices_are_sorted=True, num_segments=run_count)
+    return with_derivatives_of(pick(plain, runs), sums)
+
+
+def log_probs(urn: SparseUrn, rows: Array, targets: Array) -> Array:
+    """The log-probabilities of these steps, by a binary search within each row."""
+    start, end = pick(urn.starts, rows), pick(urn.starts, rows + 1)
+
+    def halve(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = (low + high) >> 1
+        is_before = (pick(urn.targets, middle) < targets) & (low < high)
+        return jnp.where(is_before, middle + 1, low), jnp.where(is_before, high, middle)
+
+    bounds = vary_as((start, end), urn, targets)
+    low, _ = lax.while_loop(lambda bounds: (bounds[0] < bounds[1]).any(), halve, bounds)
+    share = pick(urn.shares, low)
+    is_possible = (low < end) & (pick(urn.targets, low) == targets) & (share > 0)
+    found = jnp.log(jnp.where(is_possible, share, 1) / jnp.maximum(2 * (end - start), 1))
+    is_bad = pick(urn.pool_starts, rows) == pick(urn.pool_starts, rows + 1)
+    return jnp.where(is_bad, np.nan, jnp.where(is_possible, found, -np.inf))
 
 
 def locate(edges: Edges, row_shape: tuple[int, ...], fault: Fault) -> str:

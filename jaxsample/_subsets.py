@@ -9,13 +9,16 @@ from jax import Array, lax
 
 from jaxsample import _bits, _categorical, _race, _tree
 from jaxsample._across_shards import Shard, on_each_shard
-from jaxsample._checks import BAD_INDEX, Fault, enforce, flag, worst
-from jaxsample._inputs import read_count
+from jaxsample._checks import Check, enforce
+from jaxsample._export import exportable
+from jaxsample._faults import BAD_INDEX, Fault, Report, flag, worst
+from jaxsample._inputs import MAX_DRAWS, read_count, read_flag
 from jaxsample._mesh import compiled, last_axis_name
 from jaxsample._reading import read_weights
 from jaxsample._weights import Weights
 
 
+@exportable
 class Subset(NamedTuple):
     """k distinct values, in the order in which they were drawn without replacement.
 
@@ -34,6 +37,7 @@ class Subset(NamedTuple):
     threshold: Any
 
 
+@exportable
 class Beam(NamedTuple):
     """k distinct values that were chosen, not drawn. The fields are as in `Subset`."""
 
@@ -43,6 +47,7 @@ class Beam(NamedTuple):
     log_rest: Any
 
 
+@exportable
 class Draws(NamedTuple):
     """k independent draws, which may repeat. The fields are as in `Subset`."""
 
@@ -58,7 +63,7 @@ def without_replacement(
     logits: Any = None,
     allow_short: bool = False,
     axis_name: Any = None,
-    check: bool = True,
+    check: Check = True,
 ) -> Subset:
     """Draw k distinct items from each row, in order (the Gumbel top-k trick).
 
@@ -80,33 +85,38 @@ def without_replacement(
     rows = read_weights(weights, logits, deep=True, axis_name=axis_name)
     k = read_count(k, "k", 1)
     axis = axis_name or last_axis_name(rows.values)
-    outcome = _without_replacement(key, rows, k, bool(allow_short), axis)
-    return enforce(outcome, check, functools.partial(_race.locate, rows, k))
+    outcome = _without_replacement(key, rows, k, read_flag(allow_short, "allow_short"), axis)
+    return enforce("without_replacement", outcome, check, functools.partial(_race.locate, rows, k))
 
 
 def with_replacement(
-    key: Array, k: int, *, weights: Any = None, logits: Any = None, check: bool = True
+    key: Array, k: int, *, weights: Any = None, logits: Any = None, check: Check = True
 ) -> Draws:
     """k independent draws from each row, with their log-probabilities, for `leave_one_out`."""
     rows = read_weights(weights, logits)
-    return enforce(independent(key, rows, read_count(k, "k", 1)), check, rows.locate)
+    outcome = _with_replacement(key, rows, read_count(k, "k", 1, MAX_DRAWS))
+    return enforce("with_replacement", outcome, check, rows.locate)
 
 
-def whole_support(*, weights: Any = None, logits: Any = None, check: bool = True) -> Beam:
+def whole_support(*, weights: Any = None, logits: Any = None, check: Check = True) -> Beam:
     """Every item of each row in turn, with zero weights masked, for `estimators.exact`."""
     rows = read_weights(weights, logits, deep=True)
-    return enforce(_whole_support(rows), check, rows.locate)
+    return enforce("whole_support", _whole_support(rows), check, rows.locate)
 
 
 @compiled("k")
-def independent(key: Array, weights: Weights, k: int) -> tuple[Draws, Array]:
+def _with_replacement(key: Array, weights: Weights, k: int) -> tuple[Draws, Report]:
     tree = _tree.build(weights)
+    return independent(key, weights, tree, k), worst(tree.faults())
+
+
+def independent(key: Array, weights: Weights, tree: _tree.Tree, k: int) -> Draws:
     indices = jnp.moveaxis(_categorical.draw_from_rows(key, tree, (k,)), 0, -1)
-    return Draws(indices, tree.log_probs(weights, indices)), worst(tree.faults())
+    return Draws(indices, tree.log_probs(weights, indices))
 
 
 @compiled()
-def _whole_support(weights: Weights) -> tuple[Beam, Array]:
+def _whole_support(weights: Weights) -> tuple[Beam, Report]:
     tree = _tree.build(weights)
     indices = jnp.broadcast_to(lax.iota(np.int32, weights.size), weights.values.shape)
     mask = weights.log_mass(tree.peak[..., None])[0] != -np.inf
@@ -118,19 +128,19 @@ def _whole_support(weights: Weights) -> tuple[Beam, Array]:
 @compiled("k", "allow_short", "axis")
 def _without_replacement(
     key: Array, weights: Weights, k: int, allow_short: bool, axis: Any
-) -> tuple[Subset, Array]:
-    def whole_rows(key: Array, weights: Weights) -> tuple[Subset, Array]:
+) -> tuple[Subset, Report]:
+    def whole_rows(key: Array, weights: Weights) -> tuple[Subset, Report]:
         tree = _tree.build(weights)
         finish = _race.run(_bits.seed_of(key), tree, min(k + 1, weights.size))
         return conclude(weights, tree, finish)
 
-    def split_rows(key: Array, weights: Weights) -> tuple[Subset, Array]:
+    def split_rows(key: Array, weights: Weights) -> tuple[Subset, Report]:
         shard = Shard.of(weights, axis)
         return conclude(weights, shard, shard.race(key, k + 1))
 
     def conclude(
         weights: Weights, rows: _tree.Tree | Shard, finish: _race.Finish
-    ) -> tuple[Subset, Array]:
+    ) -> tuple[Subset, Report]:
         places = finish.scores.shape[-1]
         if not allow_short:
             _race.require_room(k, places)

@@ -3,45 +3,42 @@
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxsample import _bits, _categorical, _tree, _wide
-from jaxsample._bits import Purpose, Seed
-from jaxsample._checks import BAD_INDEX, Fault, enforce, flag, worst
+from jaxsample import _bits, _categorical, _priority_draws, _priority_layers, _wide
+from jaxsample._checks import Check, enforce
+from jaxsample._export import exportable, planned_size
+from jaxsample._faults import Fault, Report, flag, worst
 from jaxsample._inputs import (
     Shape,
     in_range,
     locate_index,
+    only_where,
     pick,
+    read_array,
     read_count,
+    read_flag,
     read_indices,
     read_shape,
+    read_where,
 )
 from jaxsample._mesh import compiled
+from jaxsample._priority_layers import Items, Layers, Scaled
 from jaxsample._reading import read_reals, read_unscaled
-from jaxsample._schedule import settle
-from jaxsample._tree import FANOUT
+from jaxsample._rows import vary_as
+from jaxsample._schedule import in_place
 from jaxsample._weights import Weights, power_of_two
-from jaxsample._wide import Wide
 
-_ZERO = np.int16(-(2**15))  # the exponent of a zero weight, below that of any other
 _MAX_ALPHA = 16  # so that exponents fit in int16
 MAX_SIZE = 2**30
-_ABOVE_ANY_LEAF = 2**30  # the bits of 2.0, above which floats rise as their bits do
 
 
-class Scaled(NamedTuple):
-    """`mantissa * 2**exponent`. No one scale would suit weights that are yet to come."""
-
-    mantissa: Any
-    exponent: Any
-
-
+@exportable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class SumTree:
@@ -64,21 +61,21 @@ class SumTree:
         Array([1, 3, 3, 3], dtype=int32)
     """
 
-    _layers: tuple[Scaled, ...]  # from the items up to the root, each padded to whole blocks
+    _layers: Layers
     size: int = dataclasses.field(metadata={"static": True})
     alpha: float = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def build(cls, *, weights: Any, alpha: float = 1.0, check: bool = True) -> "SumTree":
+    def build(cls, *, weights: Any, alpha: float = 1.0, check: Check = True) -> "SumTree":
         """A tree over a vector of weights, in O(n). They may all be zero."""
-        values = read_reals(weights, "weights")
+        values = read_array(weights)
         if values.ndim != 1:
             raise ValueError(f"weights must be a vector, got shape {values.shape}; use jax.vmap")
         read_count(len(values), "the number of weights", 1, MAX_SIZE)
         if not 0 <= alpha <= _MAX_ALPHA:
             raise ValueError(f"alpha must be between 0 and {_MAX_ALPHA}, got {alpha}")
         outcome = _build(Scaled(*read_unscaled(values)), float(alpha))
-        return enforce(outcome, check, Weights(values).locate)
+        return enforce("SumTree.build", outcome, check, Weights(values).locate)
 
     @classmethod
     def empty(cls, size: int, *, alpha: float = 1.0) -> "SumTree":
@@ -89,220 +86,151 @@ class SumTree:
     @property
     def total(self) -> Array:
         """The sum of `weights ** alpha`, as a float32. Draws do not need it to fit one."""
-        mantissa, exponent = self._layers[-1]
-        return jnp.ldexp(mantissa[..., 0], exponent[..., 0].clip(-300, 300).astype(np.int32))
+        return _total(self)
 
-    def update(self, indices: Any, new_weights: Any, *, check: bool = True) -> "SumTree":
+    @property
+    def max(self) -> Array:
+        """The largest priority that the tree now holds, in O(1): zero if it is empty."""
+        return _max(self)
+
+    def get(self, indices: Any) -> Array:
+        """The priorities as given, before `alpha`, in float32. An index out of range gives NaN."""
+        return _get(self, read_indices(indices, "indices"))
+
+    def update(
+        self, indices: Any, new_weights: Any, *, where: Any = None, check: Check = True
+    ) -> "SumTree":
         """A tree with new weights at `indices`. Of repeated indices, the last one wins.
 
-        With `check=False`, a bad index or weight makes every later draw `iinfo(int32).max`.
+        Args:
+            indices: Integers of any shape.
+            new_weights: Priorities that broadcast to that shape.
+            where: Booleans that do so too. Where it is False, nothing is checked or updated.
+            check: Raise on a bad index or weight. Without it, all of that update's items are
+                marked bad: every draw is `iinfo(int32).max` until each has been updated again.
         """
-        return updated(self, *self._read_update(indices, new_weights, check))
+        return updated(self, *self._read_update(indices, new_weights, where, check))
 
     def sample(
-        self, key: Array, sample_shape: Shape = (), *, stratified: bool = False, check: bool = True
+        self, key: Array, sample_shape: Shape = (), *, stratified: bool = False, check: Check = True
     ) -> Array:
         """Draw int32 indices, with replacement. Drawing from an all-zero tree is an error.
 
         With `stratified`, each draw comes from its own equal slice of the total, in order.
         """
         shape = read_shape(sample_shape, "sample_shape")
-        return enforce(_sample(key, self, shape, bool(stratified)), check)
+        outcome = _sample(key, self, shape, read_flag(stratified, "stratified"))
+        return enforce("SumTree.sample", outcome, check)
 
     def log_prob(self, indices: Any) -> Array:
         """The log-probability of drawing each index, or NaN for one out of range."""
         return _log_prob(self, read_indices(indices, "indices"))
 
-    def importance_weights(self, indices: Any, beta: Array | float) -> Array:
-        """`p ** -beta` for a batch of drawn indices, divided by the largest in the batch.
+    def importance_weights(self, indices: Any, beta: Array | float, over: str = "batch") -> Array:
+        """`p ** -beta` for drawn indices, divided by the largest in the "batch" or the "buffer".
 
-        An item whose priority has since become zero gets zero, and an index out of range NaN.
+        The buffer's largest is that of the rarest item that can be drawn. An item whose priority
+        has since become zero gets zero, and an index out of range NaN.
         """
-        return _importance_weights(self, read_indices(indices, "indices"), beta)
+        if over not in ("batch", "buffer"):
+            raise ValueError(f'over must be "batch" or "buffer", got {over!r}')
+        return _importance_weights(self, read_indices(indices, "indices"), beta, over)
 
-    def _read_update(self, indices: Any, new_weights: Any, check: bool) -> tuple[Array, Scaled]:
+    def _read_update(
+        self, indices: Any, new_weights: Any, where: Any, check: Check
+    ) -> tuple[Array, Items]:
         """Checked before the tree is touched. Guarding the tree itself would cost O(n)."""
-        values = read_reals(new_weights, "weights")
+        places, values = read_indices(indices, "indices"), read_reals(new_weights, "weights")
+        mask = read_where(where, places.shape)
 
         def locate(fault: Fault) -> str:
             if fault == Fault.INDEX_RANGE:
-                return locate_index(indices, self.size)
-            return Weights(values).locate(fault)
+                return locate_index(indices, self.size, mask)
+            return Weights(values if mask is None else np.where(mask, values, 0)).locate(fault)
 
-        places, weights = read_indices(indices, "indices"), Scaled(*read_unscaled(values))
-        return enforce(_as_update(places, weights, self.size, self.alpha), check, locate)
-
-
-def _as_leaves(weights: Scaled, alpha: float) -> tuple[Scaled, Array]:
-    """`weights ** alpha` in a canonical form, and fault codes."""
-    values = lax.stop_gradient(weights.mantissa)
-    mantissa, exponent = Weights(values).split()
-    faults = Weights(values).faults(mantissa, jnp.where(mantissa == 0, 1, mantissa))
-    fraction, rest = jnp.frexp(mantissa)
-    exponent = exponent + rest + weights.exponent
-    if alpha != 1:
-        coarse = round(alpha * 32) / 32  # its product with an exponent is exact
-        power = exponent.astype(np.float32)
-        fine = power * (alpha - coarse) + alpha * jnp.log2(fraction)
-        whole = jnp.round(power * coarse + fine)
-        fraction = jnp.exp2((power * coarse - whole) + fine)
-        exponent = whole.astype(np.int32)
-    drawable = mantissa > 0
-    return Scaled(
-        jnp.where(faults > 0, np.nan, jnp.where(drawable, fraction, 0)),
-        jnp.where(drawable, exponent.astype(np.int16), _ZERO),
-    ), faults
-
-
-def _children(layer: Scaled, node: Array | None = None) -> tuple[list[Array], Array]:
-    """The eight masses under some or all nodes, on the scale of the largest, and its exponent."""
-    blocks = Scaled(*(part.reshape(-1, FANOUT) for part in layer))
-    if node is not None:  # whole blocks, as many small gathers would be spread over threads
-        blocks = Scaled(*(pick(part, node) for part in blocks))
-    return _on_one_scale(*([part[..., column] for column in range(FANOUT)] for part in blocks))
-
-
-def _on_one_scale(mantissas: list[Array], exponents: list[Array]) -> tuple[list[Array], Array]:
-    exponents = [exponent.astype(np.int32) for exponent in exponents]
-    top = functools.reduce(jnp.maximum, exponents)
-    scales = [power_of_two(exponent - top) for exponent in exponents]
-    return list(map(jnp.multiply, mantissas, scales)), top
-
-
-def _sum(layer: Scaled, node: Array | None = None) -> Scaled:
-    masses, top = _children(layer, node)
-    return Scaled(_tree.pairwise_sum(masses), top.astype(np.int16))
+        outcome = _as_update(places, Scaled(*read_unscaled(values)), mask, self.size, self.alpha)
+        return enforce("SumTree.update", outcome, check, locate, takes_where=True)
 
 
 @compiled("alpha")
-def _build(weights: Scaled, alpha: float) -> tuple[SumTree, Array]:
-    layer, faults = _as_leaves(weights, alpha)
-    layers = []
-    for _ in range(_tree.depth(len(faults))):
-        padding = 0, -len(layer.mantissa) % FANOUT
-        layers.append(
-            Scaled(
-                settle(jnp.pad(layer.mantissa, padding)),
-                settle(jnp.pad(layer.exponent, padding, constant_values=_ZERO)),
-            )
-        )
-        layer = _sum(layers[-1])
-    return SumTree((*layers, layer), len(faults), alpha), worst(faults)
+def _build(weights: Scaled, alpha: float) -> tuple[SumTree, Report]:
+    items, faults = _priority_layers.as_items(weights, alpha)
+    tree = SumTree(_priority_layers.build(items), len(faults), alpha)
+    return tree, worst(faults, preposition="at index")
 
 
 @compiled("size", "alpha")
 def _as_update(
-    indices: Array, weights: Scaled, size: int, alpha: float
-) -> tuple[tuple[Array, Scaled], Array]:
-    leaves, faults = _as_leaves(weights, alpha)
+    indices: Array, weights: Scaled, where: Array | None, size: int, alpha: float
+) -> tuple[tuple[Array, Items], Report]:
+    items, faults = _priority_layers.as_items(weights, alpha)
     if jnp.broadcast_shapes(indices.shape, faults.shape) != indices.shape:
         raise ValueError(
             f"got weights of shape {faults.shape} for indices of shape {indices.shape}"
         )
-    fault = worst(faults, flag(~in_range(indices, size), Fault.INDEX_RANGE))
-    leaves = leaves._replace(mantissa=jnp.where(fault == 0, leaves.mantissa, np.nan))
-    leaves = Scaled(*(jnp.broadcast_to(part, indices.shape).ravel() for part in leaves))
-    return (indices.clip(0, size - 1).ravel(), leaves), fault
+    faults = flag(~in_range(indices, size), Fault.INDEX_RANGE, faults)
+    report = worst(only_where(where, faults), preposition="at position")
+    mantissa = jnp.where(report.is_clean, items.masses.mantissa, np.nan)
+    items = items._replace(masses=items.masses._replace(mantissa=mantissa))
+    update = _priority_layers.skip(indices.clip(0, size - 1), where), items
+    return jax.tree.map(lambda part: jnp.broadcast_to(part, indices.shape).ravel(), update), report
 
 
 @compiled()
-def updated(tree: SumTree, nodes: Array, fresh: Scaled) -> SumTree:
-    def at(array: Array) -> Any:
-        return array.at[nodes]
-
-    # A scatter leaves the winner among repeats open, so borrow their slots to elect the last.
-    options = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-    votes = lax.iota(np.int32, nodes.size) + _ABOVE_ANY_LEAF
-    ballots = at(tree._layers[0].mantissa).max(
-        lax.bitcast_convert_type(votes, np.float32), **options
-    )
-    winners = settle(lax.bitcast_convert_type(pick(ballots, nodes), np.int32) - _ABOVE_ANY_LEAF)
-    fresh = Scaled(*(pick(part, winners) for part in fresh))
-    layers: list[Scaled] = []
-    for layer in (tree._layers[0]._replace(mantissa=ballots), *tree._layers[1:]):
-        if layers:
-            nodes = lax.div(nodes, np.int32(FANOUT))
-            fresh = _sum(layers[-1], nodes)
-        parts = (at(old).set(settle(new), **options) for old, new in zip(layer, fresh, strict=True))
-        layers.append(Scaled(*parts))
-    return dataclasses.replace(tree, _layers=tuple(layers))
+def updated(tree: SumTree, indices: Array, fresh: Items) -> SumTree:
+    update = functools.partial(_priority_layers.update, indices=indices, fresh=fresh)
+    start = vary_as(tree._layers, indices, fresh)
+    return dataclasses.replace(tree, _layers=in_place(update, start))
 
 
 @compiled("shape", "stratified")
 def _sample(
     key: Array, tree: SumTree, shape: tuple[int, ...], stratified: bool
-) -> tuple[Array, Array]:
-    count = math.prod(shape)
-    if not stratified and count >= max(tree.size // 32, 1024):  # enough to pay for one scale
-        leaves, root = tree._layers[0], tree._layers[-1]
-        masses = leaves.mantissa * power_of_two(leaves.exponent.astype(np.int32) - root.exponent)
-        return _categorical.draw(key, Weights(masses), shape)[0], draw_fault(tree)
-    position, strata = _wide.widen(_bits.counters(shape)), max(count, 1) if stratified else 1
-    return draw(tree, _bits.seed_of(key), position, strata), draw_fault(tree)
+) -> tuple[Array, Report]:
+    sums = tree._layers.sums
+    report = worst(_priority_draws.draw_fault(sums))
+    # Enough draws pay for putting all the masses on one scale.
+    if not stratified and planned_size(shape) >= max(tree.size // 32, 1024):
+        scales = power_of_two(sums[0].exponent.astype(np.int32) - sums[-1].exponent)
+        return _categorical.draw(key, Weights(sums[0].mantissa * scales), shape, None)[0], report
+    strata = jax.core.max_dim(math.prod(shape), 1) if stratified else 1
+    position = _wide.widen(_bits.counters(shape))
+    return _priority_draws.draw(sums, _bits.seed_of(key), position, strata), report
 
 
-def draw_fault(tree: SumTree) -> Array:
-    total = tree._layers[-1].mantissa[0]
-    return flag(total == 0, Fault.ZERO_WEIGHTS, flag(jnp.isnan(total), Fault.NAN_WEIGHT))
+@compiled()
+def _total(tree: SumTree) -> Array:
+    return _priority_layers.as_float(tree._layers.sums[-1])[..., 0]
 
 
-def draw(tree: SumTree, seed: Seed, position: Wide, strata: int) -> Array:
-    """A draw for each position. Each aligned run of `strata` positions is stratified."""
-    node = jnp.zeros(position.low.shape, np.int32)
-    if strata == 1:
-        for height, layer in reversed(list(enumerate(tree._layers[:-1]))):
-            masses, _ = _on_one_scale(*(_tree.children(part, (), node) for part in layer))
-            words = _bits.words(seed, Purpose.TREE, *position, height)
-            node = settle(node * FANOUT + _tree.choose(masses, words))
-    else:
-        width = _wide.from_int(2**62 // strata)
-        noise = Wide(*_bits.words(seed, Purpose.STRATUM, *position)[:2])
-        _, stratum = _wide.divide(position, _wide.widen(strata))
-        point = _wide.add(_wide.times(width, stratum.low), _wide.upper_product(noise, width))
-        node = descend_to(tree, point, _wide.times(width, strata))
-    return jnp.where(draw_fault(tree) == 0, node, BAD_INDEX)
+@compiled()
+def _max(tree: SumTree) -> Array:
+    is_bad = jnp.isnan(tree._layers.sums[-1].mantissa[..., 0])
+    return jnp.where(is_bad, np.nan, _priority_layers.largest_priority(tree._layers))
 
 
-def descend_to(tree: SumTree, point: Wide, span: Wide) -> Array:
-    """The item that owns each point, when `range(span)` is shared out among the items in order."""
-    node = jnp.zeros(point.low.shape, np.int32)
-    for layer in reversed(tree._layers[:-1]):
-        masses, _ = _children(layer, node)
-
-        def fork(bit: int, left: Array, right: Array) -> Array:
-            nonlocal point, span
-            goes_right, point, span = _share_out(left, right, point, span)
-            return goes_right
-
-        node = settle(node * FANOUT + _tree.follow_forks([settle(mass) for mass in masses], fork))
-    return node
+@compiled()
+def _get(tree: SumTree, indices: Array) -> Array:
+    is_bad = jnp.isnan(pick(tree._layers.sums[0].mantissa, indices)) | ~in_range(indices, tree.size)
+    return jnp.where(is_bad, np.nan, pick(tree._layers.priorities, indices))
 
 
-def _share_out(left: Array, right: Array, point: Wide, span: Wide) -> tuple[Array, Wide, Wide]:
-    """Which side owns the point, then the point and the span within that side."""
-    # The lighter side is rounded and the heavier gets the rest, so both stay precise.
-    lighter = _wide.from_float(
-        _bits.unit(*span) * 2.0**64 * (jnp.minimum(left, right) / (left + right))
-    )
-    left_span = _wide.where(left < right, lighter, _wide.subtract(span, lighter))
-    left_span = jax.tree.map(settle, left_span)
-    goes_right = ~_wide.less(point, left_span)
-    point = _wide.where(goes_right, _wide.subtract(point, left_span), point)
-    span = _wide.where(goes_right, _wide.subtract(span, left_span), left_span)
-    return jax.tree.map(settle, (goes_right, point, span))
+def _log_share(tree: SumTree, mass: Scaled) -> Array:
+    root = tree._layers.sums[-1]
+    octaves = mass.exponent.astype(np.float32) - root.exponent[0]
+    return jnp.log(mass.mantissa / root.mantissa[0]) + octaves * math.log(2)
 
 
 @compiled()
 def _log_prob(tree: SumTree, indices: Array) -> Array:
-    item, root = Scaled(*(pick(part, indices) for part in tree._layers[0])), tree._layers[-1]
-    octaves = item.exponent.astype(np.float32) - root.exponent[0]
-    log_probs = jnp.log(item.mantissa / root.mantissa[0]) + octaves * math.log(2)
-    return jnp.where(in_range(indices, tree.size), log_probs, np.nan)
+    masses = Scaled(*(pick(part, indices) for part in tree._layers.sums[0]))
+    return jnp.where(in_range(indices, tree.size), _log_share(tree, masses), np.nan)
 
 
-@compiled()
-def _importance_weights(tree: SumTree, indices: Array, beta: Array) -> Array:
+@compiled("over")
+def _importance_weights(tree: SumTree, indices: Array, beta: Array, over: str) -> Array:
     log_probs = _log_prob(tree, indices)
-    drawable = log_probs != -np.inf
     rarest = log_probs.min(initial=0, where=log_probs > -np.inf)
-    return jnp.where(drawable, jnp.exp(beta * (rarest - log_probs)), 0)
+    if over == "buffer":  # the batch still counts, so that rounding lifts no weight above one
+        rarest = jnp.minimum(rarest, _log_share(tree, _priority_layers.lightest_mass(tree._layers)))
+    return jnp.where(log_probs != -np.inf, jnp.exp(beta * (rarest - log_probs)), 0)

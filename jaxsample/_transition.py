@@ -1,5 +1,6 @@
 """One Markov step straight from a matrix, and the reading of states and actions."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -8,8 +9,18 @@ from jax import Array, lax
 
 from jaxsample import _bits, _tree, _urn
 from jaxsample._bits import Seed
-from jaxsample._checks import BAD_INDEX, Fault, enforce, flag, worst
-from jaxsample._inputs import AnyArray, in_range, locate_index, pick, read_indices
+from jaxsample._checks import Check, enforce
+from jaxsample._export import planned_size
+from jaxsample._faults import BAD_INDEX, Fault, FromRows, Report, flag, worst
+from jaxsample._inputs import (
+    AnyArray,
+    in_range,
+    locate_index,
+    only_where,
+    pick,
+    read_indices,
+    read_where,
+)
 from jaxsample._mesh import compiled
 from jaxsample._reading import read_weights
 from jaxsample._rows import lane_aware, map_rows
@@ -17,7 +28,13 @@ from jaxsample._weights import Weights
 
 
 def transition(
-    key: Array, matrix: Any, states: Any, actions: Any = None, *, check: bool = True
+    key: Array,
+    matrix: Any,
+    states: Any,
+    actions: Any = None,
+    *,
+    where: Any = None,
+    check: Check = True,
 ) -> Array:
     """Draw each state's successor from its row of `matrix`.
 
@@ -30,6 +47,8 @@ def transition(
         matrix: `[N, M]` weights, or `[N, A, M]` with `actions`. Rows need no normalising.
         states: Integers below N, of any shape.
         actions: Integers below A, which broadcast against `states`.
+        where: Booleans that do so too. Where it is False, a chain keeps its state, and neither
+            that nor its row is checked.
         check: Raise on bad values. Without it, they give `iinfo(int32).max`.
 
     Returns:
@@ -41,16 +60,10 @@ def transition(
     """
     weights = read_matrix(matrix)
     origin = read_origin(weights.batch_shape, states, actions)
-    successors, fault = _transition(key, weights, origin)
-
-    def locate(fault: Fault) -> str:
-        if fault in (Fault.STATE_RANGE, Fault.ACTION_RANGE):
-            return locate_origin(weights.batch_shape, states, actions, fault)
-        visited = np.zeros(weights.batch_shape, bool)
-        visited[tuple(np.asarray(part) for part in origin.parts)] = True
-        return weights.locate(fault, visited)
-
-    return enforce((successors, fault), check, locate)
+    mask = read_where(where, origin.shape)
+    locate = functools.partial(locate_fault, weights, states, actions, mask)
+    outcome = _transition(key, weights, origin, mask)
+    return enforce("transition", outcome, check, locate, takes_where=True)
 
 
 class Origin(NamedTuple):
@@ -63,10 +76,14 @@ class Origin(NamedTuple):
     def parts(self) -> tuple[Array, ...]:
         return (self.states,) if self.actions is None else (self.states, self.actions)
 
-    def faults(self, row_shape: tuple[int, ...]) -> list[Array]:
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return jnp.broadcast_shapes(*(part.shape for part in self.parts))
+
+    def faults(self, row_shape: tuple[int, ...], where: Array | None = None) -> list[Array]:
         kinds = Fault.STATE_RANGE, Fault.ACTION_RANGE
         pairs = zip(self.parts, row_shape, kinds, strict=False)
-        return [flag(~in_range(part, size), kind) for part, size, kind in pairs]
+        return [only_where(where, flag(~in_range(part, size), kind)) for part, size, kind in pairs]
 
     def row(self, row_shape: tuple[int, ...]) -> tuple[Array, Array]:
         """The flat row number, and whether it is in range."""
@@ -77,10 +94,10 @@ class Origin(NamedTuple):
         return row, inside & in_range(self.actions, row_shape[1])
 
 
-def read_matrix(matrix: Any) -> Weights:
+def read_matrix(matrix: Any = None, logits: Any = None, **options: Any) -> Weights:
     if hasattr(matrix, "todense"):
         raise TypeError("matrix is sparse: use MarkovChain.from_sparse")
-    weights = read_weights(matrix)
+    weights = read_weights(matrix, logits, **options)
     require_matrix_shape(weights.values.shape)
     return weights
 
@@ -102,31 +119,47 @@ def read_origin(row_shape: tuple[int, ...], states: Any, actions: Any) -> Origin
     return Origin(read_indices(states, "states"), chosen)
 
 
-def locate_origin(row_shape: tuple[int, ...], states: Any, actions: Any, fault: Fault) -> str:
+def locate_fault(weights: Weights, states: Any, actions: Any, where: Any, fault: Fault) -> str:
+    if fault in (Fault.STATE_RANGE, Fault.ACTION_RANGE):
+        return locate_origin(weights.batch_shape, states, actions, where, fault)
+    origin = read_origin(weights.batch_shape, states, actions)
+    moves, *parts = np.broadcast_arrays(True if where is None else where, *origin.parts)
+    visited = np.zeros(weights.batch_shape, bool)
+    visited[tuple(part[moves] for part in parts)] = True
+    return weights.locate(fault, visited)
+
+
+def locate_origin(
+    row_shape: tuple[int, ...], states: Any, actions: Any, where: Any, fault: Fault
+) -> str:
     if fault == Fault.STATE_RANGE:
-        return locate_index(states, row_shape[0])
-    return locate_index(actions, row_shape[1])
+        return locate_index(states, row_shape[0], where)
+    return locate_index(actions, row_shape[1], where)
 
 
 @compiled()
-def _transition(key: Array, weights: Weights, origin: Origin) -> tuple[Array, Array]:
+def _transition(
+    key: Array, weights: Weights, origin: Origin, where: Array | None
+) -> tuple[Array, Report]:
     matrix = lax.stop_gradient(weights.values).reshape(-1, weights.size)
     rows, inside = origin.row(weights.batch_shape)
     successors, faults = lane_aware(_draw_rows)(matrix, rows, _bits.seed_of(key))
-    fault = worst(faults, *origin.faults(weights.batch_shape))
-    return jnp.where(inside, successors, BAD_INDEX), fault
+    of_rows = FromRows(only_where(where, faults), rows, weights.batch_shape)
+    report = worst(of_rows, *origin.faults(weights.batch_shape, where))
+    return only_where(where, jnp.where(inside, successors, BAD_INDEX), origin.states), report
 
 
 def _draw_rows(lanes: int, matrix: Array, rows: Array, seed: Seed) -> tuple[Array, Array]:
     """A draw and a fault code for each of `rows`, from whichever is smaller: them or the matrix."""
     zero = _bits.as_word(0)
-    if rows.size * lanes < len(matrix):
+    count = planned_size(rows.shape)
+    if count * lanes < len(matrix):
         trees = _tree.build(Weights(pick(matrix, rows)))
         draws = map_rows(
             lambda number, tree: _tree.draw(tree, seed, (number, zero)), rows.shape, trees
         )
         return draws, trees.faults()
     tree = _tree.build(Weights(matrix))
-    height = _urn.cheapest_height(tree.weights, rows.size)
+    height = _urn.cheapest_height(tree.weights, count)
     draws = _urn.draw_from_tree(tree, seed, (_bits.counters(rows.shape), zero), (rows,), height)
     return draws, pick(tree.faults(), rows)

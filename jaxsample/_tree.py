@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from jaxsample import _bits
 from jaxsample._bits import Purpose, Seed, Words
-from jaxsample._checks import BAD_INDEX
+from jaxsample._faults import BAD_INDEX
 from jaxsample._inputs import pick
 from jaxsample._schedule import settle
 from jaxsample._weights import Weights, is_sound

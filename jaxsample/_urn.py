@@ -7,7 +7,6 @@ so it builds in parallel from integer prefix sums. The pool takes at least half 
 a relative error in the row's total moves no probability by more than twice as much.
 """
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,7 +17,8 @@ from jax import Array
 
 from jaxsample import _bits, _tree
 from jaxsample._bits import Purpose, Seed, Words
-from jaxsample._checks import BAD_INDEX, worst
+from jaxsample._export import exportable, planned_size
+from jaxsample._faults import BAD_INDEX, Report, worst
 from jaxsample._inputs import pick
 from jaxsample._mesh import compiled
 from jaxsample._schedule import prefix_sum, run_indices, settle
@@ -27,6 +27,7 @@ from jaxsample._weights import Weights, is_sound
 MAX_SIZE = 2**29  # the pool's positions must fit in int32
 
 
+@exportable
 class Urn(NamedTuple):
     keep: Array  # [..., n]
     pool: Array  # [..., a little over 2n]
@@ -59,8 +60,8 @@ def draw_from_tree(
 
 def cheapest_height(weights: Weights, draws: int) -> int:
     """Where an urn that serves only `draws` draws, from all rows together, should stand."""
-    depth, items = _tree.depth(weights.size), math.prod(weights.values.shape)
-    if draws < math.prod(weights.batch_shape):
+    depth, items = _tree.depth(weights.size), planned_size(weights.values.shape)
+    if draws < planned_size(weights.batch_shape):
         return depth  # whatever the costs, as `transition` may then read only the rows it needs
 
     def cost(height: int) -> float:
@@ -74,7 +75,7 @@ def cheapest_height(weights: Weights, draws: int) -> int:
 
 
 @compiled()
-def from_weights(weights: Weights) -> tuple[Urn, Array]:
+def from_weights(weights: Weights) -> tuple[Urn, Report]:
     """An urn for each row, and a fault code."""
     tree = _tree.build(weights)
     return build(tree), worst(tree.faults())

@@ -12,9 +12,10 @@ from jax import Array, lax
 
 from jaxsample import _bits
 from jaxsample._bits import Purpose, Seed, Words
-from jaxsample._checks import BAD_INDEX
-from jaxsample._inputs import pick
-from jaxsample._rows import lane_aware, varying_like
+from jaxsample._export import planned_size
+from jaxsample._faults import BAD_INDEX
+from jaxsample._inputs import in_range, pick
+from jaxsample._rows import in_any_lane, lane_aware, vary_as, varying_like
 from jaxsample._schedule import settle
 from jaxsample._sparse import SparseUrn
 from jaxsample._transition import Origin
@@ -25,6 +26,8 @@ _FEW_CHAINS = 48
 _LONG = 2**18
 _PIECE = 512
 _RUN_UP = 96  # dense random rows fail to meet in this many steps about once in 1e8
+_STRETCH = 256
+_BAD, _NOT_YET = np.uint32(2**32 - 2), np.uint32(2**32 - 1)  # as times of arrival
 
 
 @jax.tree_util.register_dataclass
@@ -45,9 +48,52 @@ def walk(table: Table, seed: Seed, start: Origin, steps: Array) -> Array:
 
 def _walk(lanes: int, table: Table, seed: Seed, start: Origin, steps: Array) -> Array:
     inputs = table, seed, start, steps, _bits.counters(start.states.shape)
-    if not 0 < start.states.size * lanes < _FEW_CHAINS:
+    if not _are_few(start.states, lanes):
         return _together(*inputs)
     return lax.platform_dependent(*inputs, cpu=_in_turn, default=_together)
+
+
+def _are_few(states: Array, lanes: int) -> bool:
+    return 0 < planned_size(states.shape) * lanes < _FEW_CHAINS
+
+
+def first_arrivals(table: Table, seed: Seed, states: Array, targets: Array, limit: Array) -> Array:
+    """The first step at which `walk`'s path is among the targets, or `limit + 1`."""
+    return lane_aware(_first_arrivals)(lax.stop_gradient(table), seed, states, targets, limit)
+
+
+def _first_arrivals(
+    lanes: int, table: Table, seed: Seed, states: Array, targets: Array, limit: Array
+) -> Array:
+    # A few chains are walked a stretch at a time, or the loop itself would take longest.
+    stretch = _STRETCH if _are_few(states, lanes) else 1
+
+    def arrival(path: Array, steps: Array) -> Array:
+        """Bad states end a chain too."""
+        if targets.dtype == bool:
+            has_arrived = pick(targets, path)
+        else:
+            has_arrived = (path[..., None] == targets.ravel()).any(axis=-1)
+        times = jnp.where(has_arrived, jnp.expand_dims(steps, range(1, path.ndim)), _NOT_YET)
+        times = jnp.where(in_range(path, table.shape[0]), times, _NOT_YET)
+        first = times[0] if len(times) == 1 else times.min(axis=0)
+        return jnp.where((first == _NOT_YET) & ~in_range(path[-1], table.shape[0]), _BAD, first)
+
+    def is_running(state: tuple[Array, Array, Array]) -> Array:
+        done, _, times = state
+        return in_any_lane((done < limit.astype(np.uint32)) & (times == _NOT_YET).any())
+
+    def go_on(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        done, states, times = state
+        steps = done + _bits.counters((stretch,))
+        path = _walk(lanes, table, seed, Origin(states, None), steps)
+        return done + stretch, path[-1], jnp.minimum(times, arrival(path, steps + 1))
+
+    start = jnp.uint32(0), states, arrival(states[None], jnp.zeros(1, np.uint32))
+    start = vary_as(start, table, seed, targets, limit)
+    _, _, times = lax.while_loop(is_running, go_on, start)
+    capped = jnp.minimum(times, limit.astype(np.uint32) + 1).astype(np.int32)
+    return jnp.where(times == _BAD, BAD_INDEX, capped)
 
 
 def _together(
@@ -60,7 +106,7 @@ def _together(
 
 
 def _in_turn(table: Table, seed: Seed, start: Origin, steps: Array, numbers: Array) -> Array:
-    is_long = len(steps) >= _LONG
+    is_long = planned_size(steps.shape) >= _LONG
     one: Any = jax.custom_batching.sequential_vmap(_in_pieces if is_long else _step_by_step)
     for _ in numbers.shape:
         one = jax.vmap(one, (None, None, Origin(0, 1), None, 0), out_axes=1)

@@ -9,14 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
-from jaxsample._checks import Fault, describe, first_place, flag
+from jaxsample._export import exportable
+from jaxsample._faults import Fault, describe, first_place, flag
+from jaxsample._two_words import two_sum
 
 _LN2_COARSE = 355 / 512  # so few bits that its product with an exponent is exact
 _LN2_FINE = math.log(2) - _LN2_COARSE
 _FLOAT32 = np.finfo(np.float32)
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Weights:
@@ -37,6 +42,10 @@ class Weights:
     def holding(self, values: Any) -> "Weights":
         """Some of the values, read the same way."""
         return Weights(values, None, self.is_log)
+
+    def take(self, indices: Array) -> "Weights":
+        """The items at `[*batch, k]` indices."""
+        return jax.tree.map(lambda x: jnp.take_along_axis(x, indices, -1, mode="clip"), self)
 
     def peak(self) -> Array:
         """The largest value of each row, which sets the row's scale."""
@@ -86,15 +95,13 @@ class Weights:
 
     def log_probs(self, peak: Array, total: Array, indices: Array | None = None) -> Array:
         """Of all items, or of `[*batch, k]` indices. NaN in a bad row."""
-        chosen = self
-        if indices is not None:
-            chosen = jax.tree.map(lambda x: jnp.take_along_axis(x, indices, -1, mode="clip"), self)
+        chosen = self if indices is None else self.take(indices)
         coarse, fine = chosen.log_mass(peak[..., None])
         return coarse + (fine - jnp.where(is_sound(total), jnp.log(total), np.nan)[..., None])
 
     def total(self, peak: Array, known: Array) -> Array:
         """The `known` sum of each row's masses, made differentiable in the values."""
-        return _known_sum(self.mass(peak[..., None]), known)
+        return with_derivatives_of(self.mass(peak[..., None]).sum(axis=-1), known)
 
     def without(self, indices: Array) -> "Weights":
         """The same rows, in which `[*batch, k]` indices cannot be drawn."""
@@ -129,11 +136,12 @@ class Weights:
         values = np.asarray(self.values).astype(np.float64)
         return (values > (-np.inf if self.is_log else 0)).sum(axis=-1)
 
-    def locate(self, fault: Fault, rows: Any = np.True_) -> str:
-        """Where `fault` first lies, among `rows`."""
+    def locate(self, fault: Fault, rows: Any = None) -> str:
+        """Where `fault` first lies, among `rows` if that mask is given."""
         mask = self.matches(fault)
         whole_row = mask.ndim < self.values.ndim
-        mask = mask & (rows if whole_row else rows[..., None])
+        if rows is not None:
+            mask = mask & (np.asarray(rows) if whole_row else np.asarray(rows)[..., None])
         return describe("in row" if whole_row else "at index", first_place(mask))
 
 
@@ -148,23 +156,18 @@ def power_of_two(power: Array, dtype: Any = np.float32) -> Array:
     return lax.bitcast_convert_type(jnp.maximum(power + (info.maxexp - 1), 0) << info.nmant, dtype)
 
 
-def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
-    """`a + b`, and what rounding took from it (Knuth). The sum carries the whole derivative."""
-    total = a + b
-    # The barrier stops XLA from cancelling terms when one of them is a constant.
-    rounded, a, b = lax.stop_gradient((total, a, b))
-    rounded = lax.optimization_barrier(rounded)
-    from_b = rounded - a
-    error = (a - (rounded - from_b)) + (b - from_b)
-    return total, jnp.where(jnp.isfinite(rounded), error, 0)
+def with_derivatives_of(formula: Array, value: Array) -> Array:
+    """`value`, differentiated as `formula`, which has the same value and is never computed."""
+    return lax.stop_gradient(value) + _zero_with_tangent.bind(formula)
 
 
-@jax.custom_jvp
-def _known_sum(terms: Array, total: Array) -> Array:
-    return total
-
-
-_known_sum.defjvp(lambda primals, tangents: (_known_sum(*primals), tangents[0].sum(axis=-1)))
+# A `custom_jvp` would lose its rule inside `scan`, and give wrong second derivatives.
+_zero_with_tangent = Primitive("jaxsample_zero_with_tangent")
+_zero_with_tangent.def_impl(jnp.zeros_like)
+_zero_with_tangent.def_abstract_eval(lambda formula: formula)
+ad.defjvp(_zero_with_tangent, lambda tangent, _formula: tangent)
+batching.defvectorized(_zero_with_tangent)
+mlir.register_lowering(_zero_with_tangent, mlir.lower_fun(jnp.zeros_like, False))
 
 
 def split_logits(values: Any, xp: Any) -> tuple[Any, Any]:

@@ -9,10 +9,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsample._bits import as_word
+from jaxsample._export import exportable
 from jaxsample._native import elementwise, mulhi
 from jaxsample._rows import varying_like
 
 
+@exportable
 class Wide(NamedTuple):
     """`high * 2**32 + low`, in two uint32 arrays. Arithmetic on it wraps at 2**64."""
 

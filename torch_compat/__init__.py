@@ -12,6 +12,7 @@ from torch_compat import estimators
 from torch_compat._bridge.dlpack import to_jax, to_torch
 from torch_compat._bridge.errors import SamplingError
 from torch_compat._datasets import ConcatDataset, Subset, random_split
+from torch_compat._functional.markov_chain import MarkovChain
 from torch_compat._functional.multinomial import multinomial
 from torch_compat._functional.subsets import (
     ancestral_sampling,
@@ -22,6 +23,7 @@ from torch_compat._functional.subsets import (
     with_replacement,
     without_replacement,
 )
+from torch_compat._functional.transition import transition
 from torch_compat._reading.batching import Item
 from torch_compat._samplers.balancing import (
     BalancedBatchSampler,
@@ -47,6 +49,7 @@ __all__ = [
     "DistributedSampler",
     "Integers",
     "Item",
+    "MarkovChain",
     "MixtureSampler",
     "OneOf",
     "PrioritizedSampler",
@@ -70,6 +73,7 @@ __all__ = [
     "stochastic_beam_search",
     "to_jax",
     "to_torch",
+    "transition",
     "whole_support",
     "with_replacement",
     "without_replacement",

@@ -23,12 +23,11 @@ __all__ = [
 ]
 
 
-def weights(
-    sample: Sample, estimator: str = "unordered_set", *, check: bool = True
-) -> torch.Tensor:
+def weights(sample: Sample, estimator: str | None = None, *, check: bool = True) -> torch.Tensor:
     """The weight that an estimator gives each value, for `average`. They carry no gradient."""
-    _rules.require_kind(estimator, sample)
-    return _terms(estimator, sample, sample.log_probs, False, check)[0]
+    name = estimator or _rules.usual_estimator(sample)
+    _rules.require_kind(name, sample)
+    return _terms(name, sample, sample.log_probs, False, check)[0]
 
 
 def average(weights: torch.Tensor, values: Any) -> Any:
@@ -42,7 +41,7 @@ def average(weights: torch.Tensor, values: Any) -> Any:
 
 def _terms(name: str, sample: Sample, costs: torch.Tensor, baseline: bool, check: bool) -> Any:
     def compute(sample: Sample, costs: Any) -> Any:
-        return enforce(_rules.terms(name, sample, costs, bool(baseline)), check)
+        return enforce(f"estimators.{name}", _rules.terms(name, sample, costs, baseline), check)
 
     return call_jax(compute, sample._replace(values=None), costs)
 
@@ -60,12 +59,14 @@ def _wide_terms(name: str, sample: Sample, costs: torch.Tensor, baseline: bool, 
     return weights, scale * of_gaps + origin * of_ones
 
 
-def _evaluate(name: str, sample: Sample, costs: Any, baseline: bool, check: bool) -> torch.Tensor:
+def _evaluate(name: str, sample: Sample, costs: Any, baseline: Any, check: bool) -> torch.Tensor:
     _rules.require_kind(name, sample)
     costs = as_tensor(costs).to(sample.log_probs.device)
     costs = costs.to(torch.promote_types(costs.dtype, sample.log_probs.dtype))
     compute = _wide_terms if costs.dtype == torch.float64 else _terms
-    terms = compute(name, sample, costs, baseline, check)
+    from_others, given = _rules.read_baseline(baseline, sample)
+    advantages = costs if given is None else costs - as_tensor(given).to(costs)[..., None]
+    terms = compute(name, sample, advantages, from_others, check)
     return _rules.surrogate(torch, torch.detach, sample, costs, terms)
 
 

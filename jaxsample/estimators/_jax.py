@@ -2,35 +2,60 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsample._checks import enforce
-from jaxsample._inputs import read_data
+from jaxsample._checks import Check, enforce
+from jaxsample._faults import Report
 from jaxsample._mesh import compiled
+from jaxsample._reading import read_narrowed
 from jaxsample.estimators import _rules
 from jaxsample.estimators._rules import Sample
 
 
-def evaluate(name: str, sample: Sample, costs: Any, baseline: bool, check: bool) -> Array:
+def evaluate(name: str, sample: Sample, costs: Any, baseline: Any, check: Check) -> Array:
     _rules.require_kind(name, sample)
-    return enforce(_surrogate(name, sample, read_data(costs, "costs"), bool(baseline)), check)
+    from_others, given = _rules.read_baseline(baseline, sample)
+    given = None if given is None else read_narrowed(given, "baseline")[0]
+    outcome = _surrogate(name, sample, *read_narrowed(costs, "costs"), given, from_others)
+    return enforce(f"estimators.{name}", outcome, check)
 
 
-@compiled("name", "baseline")
-def _surrogate(name: str, sample: Sample, costs: Array, baseline: bool) -> tuple[Array, Array]:
-    terms, fault = _rules.terms(name, sample, costs, baseline)
-    costs = costs.astype(terms[1].dtype)
-    return _rules.surrogate(jnp, lax.stop_gradient, sample, costs, terms), fault
+@compiled("name", "from_others")
+def _surrogate(
+    name: str,
+    sample: Sample,
+    costs: Array,
+    residuals: Array | None,
+    baseline: Array | None,
+    from_others: bool,
+) -> tuple[Array, Report]:
+    def terms(costs: Array) -> tuple[_rules.Terms, Report]:
+        return _rules.terms(name, sample, costs, from_others)
+
+    costs = costs.astype(jnp.result_type(costs, sample.log_probs))
+    advantages = costs if baseline is None else costs - baseline[..., None]
+    if residuals is None:
+        (weights, coefficients), report = terms(advantages)
+    else:  # coefficients are linear in the costs, so large float64 ones keep their differences
+        both = jax.vmap(terms, out_axes=((None, 0), None))(jnp.stack([advantages, residuals]))
+        (weights, coefficients), report = both
+        coefficients = coefficients.sum(axis=0)
+    surrogate = _rules.surrogate(jnp, lax.stop_gradient, sample, costs, (weights, coefficients))
+    return surrogate, report
 
 
-def weights(sample: Sample, estimator: str = "unordered_set", *, check: bool = True) -> Array:
+def weights(sample: Sample, estimator: str | None = None, *, check: Check = True) -> Array:
     """The weight that an estimator gives each value, for `average`. They carry no gradient.
 
     Args:
         sample: A sample of the kind that the estimator needs.
-        estimator: The name of an estimator, or "normalised_priority".
+        estimator: The name of an estimator, or "normalised_priority". By default it is
+            "unordered_set" for a `Subset`, "leave_one_out" for `Draws` and "exact" for a `Beam`.
         check: Raise if the sample does not suit the estimator.
     """
-    _rules.require_kind(estimator, sample)
-    return enforce(_rules.terms(estimator, sample, sample.log_probs, False), check)[0]
+    name = estimator or _rules.usual_estimator(sample)
+    _rules.require_kind(name, sample)
+    outcome = _rules.terms(name, sample, sample.log_probs, False)
+    return enforce("estimators.weights", outcome, check)[0]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsample._checks import Fault, flag, worst
+from jaxsample._faults import Fault, Report, flag, worst
 from jaxsample._mesh import compiled
 from jaxsample._subsets import Beam, Draws, Subset
 from jaxsample.estimators import _unordered
@@ -54,7 +54,8 @@ def _sum_and_sample(subset: Subset, costs: Array) -> Terms:
 
 def _leave_one_out(draws: Draws, costs: Array) -> Terms:
     k = len(costs)
-    return jnp.full_like(costs, 1 / k), (costs - costs.mean()) / max(k - 1, 1)
+    centred = costs - costs[0]  # so that the mean of large costs does not round their differences
+    return jnp.full_like(costs, 1 / k), (centred - centred.mean()) / max(k - 1, 1)
 
 
 def _exact(sample: Subset | Beam, costs: Array) -> Terms:
@@ -72,6 +73,24 @@ _RULES: dict[str, tuple[Callable[[Any, Array], Terms], tuple[type, ...]]] = {
 }
 
 
+def usual_estimator(sample: Sample) -> str:
+    return {Draws: "leave_one_out", Beam: "exact"}.get(type(sample), "unordered_set")
+
+
+def read_baseline(baseline: Any, sample: Sample) -> tuple[bool, Any]:
+    """Whether the other samples' costs are the baseline, and any number given in their place."""
+    is_flag = isinstance(baseline, bool) or str(getattr(baseline, "dtype", "")).endswith("bool")
+    if is_flag or baseline is None:
+        return bool(baseline), None
+    batch_shape, shape = tuple(sample.log_probs.shape[:-1]), tuple(np.shape(baseline))
+    if shape not in ((), batch_shape):
+        raise ValueError(
+            f"baseline must be True, False, a number, or have the batch shape {batch_shape}, got "
+            f"shape {shape}. One that depended on the values drawn would bias the gradient"
+        )
+    return False, baseline
+
+
 def require_kind(name: str, sample: Any) -> None:
     if name not in _RULES:
         raise ValueError(f"estimator must be one of {', '.join(_RULES)}, got {name!r}")
@@ -84,8 +103,8 @@ def require_kind(name: str, sample: Any) -> None:
 
 
 @compiled("name", "baseline")
-def terms(name: str, sample: Sample, costs: Array, baseline: bool) -> tuple[Terms, Array]:
-    """`[*batch, k]` weights and coefficients, which are constants, and a fault code."""
+def terms(name: str, sample: Sample, costs: Array, baseline: bool) -> tuple[Terms, Report]:
+    """`[*batch, k]` weights and coefficients, which are constants."""
     if costs.shape != sample.log_probs.shape:
         raise ValueError(f"costs must have shape {sample.log_probs.shape}, got {costs.shape}")
     sample, costs = lax.stop_gradient((sample._replace(values=None), costs))
@@ -99,9 +118,9 @@ def terms(name: str, sample: Sample, costs: Array, baseline: bool) -> tuple[Term
     return (weights, coefficients), _fault(name, sample)
 
 
-def _fault(name: str, sample: Sample) -> Array:
+def _fault(name: str, sample: Sample) -> Report:
     if isinstance(sample, Draws):
-        return jnp.int32(0)
+        return worst(jnp.int32(0))
     total = jnp.exp(sample.log_probs).sum(axis=-1) + jnp.exp(sample.log_rest)
     faults = [flag(~(abs(total - 1) < _MASS_TOLERANCE), Fault.NOT_DISTINCT)]
     if name == "exact":

@@ -8,9 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsample._checks import BAD_INDEX, Fault, enforce, flag
-from jaxsample._inputs import read_count, read_data, read_data_tree, take
+from jaxsample._checks import Check, enforce
+from jaxsample._export import exportable
+from jaxsample._faults import BAD_INDEX, Fault, Report, flag, worst
+from jaxsample._inputs import (
+    is_list_of_numbers,
+    read_array,
+    read_count,
+    read_data,
+    take,
+)
 from jaxsample._mesh import compiled, usual_promotion
+from jaxsample._reading import read_narrowed
 
 
 def weighted_sum(xp: Any, weights: Any, values: Any) -> Any:
@@ -24,11 +33,18 @@ def weighted_sum(xp: Any, weights: Any, values: Any) -> Any:
 @usual_promotion()
 def average(weights: Array, values: Any) -> Any:
     """The Monte Carlo estimate of each `[*batch, k, ...]` array in the pytree `values`."""
-    return jax.tree.map(
-        lambda leaf: weighted_sum(jnp, weights, leaf), read_data_tree(values, "values")
-    )
+
+    def estimate(leaf: Any) -> Array:
+        array = read_array(leaf)
+        is_complex = array.dtype.kind == "c"
+        return weighted_sum(
+            jnp, weights, array if is_complex else read_narrowed(array, "values")[0]
+        )
+
+    return jax.tree.map(estimate, values, is_leaf=is_list_of_numbers)
 
 
+@exportable
 class Merged(NamedTuple):
     """The distinct values of a sample.
 
@@ -51,18 +67,21 @@ class Merged(NamedTuple):
 
         Under `vmap` every slot runs, so there pass `size` to `merge`.
         """
-        shapes = jax.eval_shape(cost, self.values[0])
 
-        def skip(value: Array) -> Any:
-            return jax.tree.map(jnp.zeros_like, shapes)
+        # A loop that ran eagerly would be kept for ever. This function's code is freed with it.
+        @jax.jit
+        def run(mask: Array, values: Array) -> Any:
+            shapes = jax.eval_shape(cost, values[0])
 
-        results = lax.map(
-            lambda slot: lax.cond(slot[0], cost, skip, slot[1]), (self.mask, self.values)
-        )
-        return self.spread(results)
+            def skip(value: Array) -> Any:
+                return jax.tree.map(jnp.zeros_like, shapes)
+
+            return lax.map(lambda slot: lax.cond(slot[0], cost, skip, slot[1]), (mask, values))
+
+        return self.spread(run(self.mask, self.values))
 
 
-def merge(values: Any, size: int | None = None, *, check: bool = True) -> Merged:
+def merge(values: Any, size: int | None = None, *, check: Check = True) -> Merged:
     """Merge the repeats among `[k, ...]` values, so that a cost need run only once for each.
 
     Args:
@@ -77,19 +96,20 @@ def merge(values: Any, size: int | None = None, *, check: bool = True) -> Merged
     """
     values = read_data(values, "values")
     size = read_count(len(values) if size is None else size, "size", 1)
-    return enforce(_merge(values, size), check)
+    return enforce("estimators.merge", _merge(values, size), check)
 
 
 @compiled("size")
-def _merge(values: Array, size: int) -> tuple[Merged, Array]:
+def _merge(values: Array, size: int) -> tuple[Merged, Report]:
     distinct, inverse = jnp.unique(values, return_inverse=True, axis=0, size=size)
     inverse = inverse.ravel().astype(np.int32)
     count = inverse.max() + 1
     mask = lax.iota(np.int32, size) < count
     merged = Merged(distinct, mask, jnp.where(inverse < size, inverse, BAD_INDEX))
-    return merged, flag(count > size, Fault.TOO_MANY_DISTINCT)
+    return merged, worst(flag(count > size, Fault.TOO_MANY_DISTINCT))
 
 
+@exportable
 class Moments(NamedTuple):
     """The mean and the unbiased sample variance of each entry of a gradient."""
 
@@ -133,4 +153,6 @@ def gradient_moments(
         return jax.tree.map(lambda a, b: a + b.astype(a.dtype), totals, growth), None
 
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x, jnp.result_type(x, np.float32)), params)
-    return lax.scan(add_batch, Moments(zeros, zeros), jnp.arange(0, count, size))[0]
+    # A loop that ran eagerly would be kept for ever. This function's code is freed with it.
+    run = jax.jit(lambda start: lax.scan(add_batch, start, jnp.arange(0, count, size))[0])
+    return run(Moments(zeros, zeros))

@@ -1,6 +1,7 @@
 """Classes of one dataset, in balance."""
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Set
@@ -11,10 +12,10 @@ import numpy as np
 from jax import Array
 
 from jaxsample import _bits, _shuffle, _wide
-from jaxsample._bits import Seed
+from jaxsample._bits import Purpose, Seed
 from jaxsample._inputs import MAX_ITEMS, pick, read_count
 from jaxsample._wide import Wide
-from jaxsample.streams._base import Stream
+from jaxsample.streams._base import ORDER_VERSION, Stream
 from jaxsample.streams._mixture import Mixture
 
 
@@ -69,7 +70,7 @@ class BalancedBatches(Stream):
         length: Batches in an epoch; by default, enough to hold as many items as the dataset.
     """
 
-    static = ("_shape",)
+    static = ("_shape", "_order_version")
 
     def __init__(
         self,
@@ -82,6 +83,7 @@ class BalancedBatches(Stream):
         self._members, counts = group_by_class(number_classes(labels))
         classes = read_count(classes_per_batch, "classes_per_batch", 1, len(counts))
         self._shape = classes, read_count(per_class, "per_class", 1, MAX_ITEMS // classes)
+        self._order_version = ORDER_VERSION
         self._counts, self._starts = (
             counts.astype(np.uint32),
             (counts.cumsum() - counts).astype(np.int32),
@@ -97,22 +99,55 @@ class BalancedBatches(Stream):
         classes, per_class = self._shape
         total = len(self._counts)
         slots = _wide.spread(_wide.add(prepared, position), classes)
-        lap, chosen = _in_groups(self._seed, _bits.as_word(total), slots, classes, total)
+        in_groups = functools.partial(_in_groups, self._seed, regroups=self._order_version > 1)
+        lap, chosen = in_groups(_bits.as_word(total), slots, classes, total)
         chosen = chosen[..., None]
         count, start = (pick(jnp.asarray(part), chosen) for part in (self._counts, self._starts))
-        _, offset = _in_groups(self._seed, count, _wide.spread(lap, per_class), per_class, chosen)
+        _, offset = in_groups(count, _wide.spread(lap, per_class), per_class, chosen)
         return pick(jnp.asarray(self._members), start + offset).reshape(*position.low.shape, -1)
 
 
-def _in_groups(seed: Seed, size: Array, count: Wide, group: int, tag: Any) -> tuple[Wide, Array]:
+def _in_groups(
+    seed: Seed, size: Array, count: Wide, group: int, tag: Any, regroups: bool
+) -> tuple[Wide, Array]:
     """The lap and the item at `count`, in shuffles that are read `group` items at a time.
 
-    One order is kept until it ends with a group, so that no item comes twice in one.
+    One shuffle serves every lap until one ends with a whole group. Sharing it is what lets a group
+    that spans two laps avoid repeats.
     """
     lap, place = _wide.divide(count, _wide.widen(size))
-    order, _ = _wide.divide(lap, _wide.widen(group // jnp.gcd(size.astype(np.int32), group)))
+    period = group // jnp.gcd(size.astype(np.int32), group)
+    order, turn = _wide.divide(lap, _wide.widen(period))
+    if regroups:
+        lap_seed = _bits.derive(seed, Purpose.REGROUP, *lap, tag)
+        regrouped = _regroup(lap_seed, size, group, turn.low, place.low)
+        place = _wide.widen(jnp.where(size > group, regrouped, place.low))
     item = _shuffle.shuffle(_shuffle.lap_seed(seed, order, tag), _wide.widen(size), place)
     return lap, item.low.astype(np.int32)
+
+
+def _regroup(seed: Seed, size: Array, group: int, turn: Array, place: Array) -> Array:
+    """Which place of the shared shuffle a lap reads, so that each lap forms new groups.
+
+    Think of the shuffle as a ring. The group that spans two laps takes `group` neighbours on it,
+    and the next such group the next ones. So a lap's `head`, which completes a group, and its
+    `tail`, which begins one, never overlap. Its other places shuffle the rest of the ring.
+    """
+
+    def product_modulo(a: Array, b: Any, modulus: Any) -> Array:
+        return _wide.divide(_wide.product(a, b), _wide.widen(modulus))[1].low
+
+    head = (group - product_modulo(turn, size, group)) % group
+    tail = product_modulo(turn + 1, size, group)
+    middle = jnp.where(size > head + tail, size - head - tail, 1)
+    is_middle = (place >= head) & (place < size - tail)
+    within = _wide.widen(jnp.where(is_middle, place - head, 0))
+    shuffled = head + tail + _shuffle.shuffle(seed, _wide.widen(middle), within).low
+    from_head = jnp.where(
+        is_middle, shuffled, jnp.where(place < head, place, place - size + tail + head)
+    )
+    head_start = (product_modulo(turn + 1, group, size) + size - head) % size
+    return (head_start + from_head) % size
 
 
 def number_classes(labels: Any) -> np.ndarray:

@@ -14,7 +14,8 @@ from jax import Array, lax
 
 from jaxsample import _bits, _wide
 from jaxsample._bits import Purpose, Seed
-from jaxsample._inputs import MAX_ITEMS, read_count, require_integer
+from jaxsample._export import exportable
+from jaxsample._inputs import MAX_ITEMS, read_count, read_flag, require_integer
 from jaxsample._mesh import compiled
 from jaxsample._rows import varying_like
 from jaxsample._wide import Wide
@@ -24,9 +25,12 @@ from jaxsample.streams._steps import Layout, Step, find_slots
 
 MAX_LENGTH = 2**62
 MAX_EPOCH = 2**32 - 1
+# In version 1, `Weighted` broke ties by index, and `BalancedBatches` did not regroup each lap.
+ORDER_VERSION = 2
 _WINDOW = 256
 
 
+@exportable
 class Batch(NamedTuple):
     """One step of a stream.
 
@@ -83,7 +87,7 @@ class Stream(abc.ABC):
     ) -> int:
         """How many steps of `batch` make one epoch."""
         steps, rest = divmod(self.length, Layout.read(batch_size, num_replicas).span)
-        return steps + (rest > 0 and not drop_last)
+        return steps + (rest > 0 and not read_flag(drop_last, "drop_last"))
 
     def batch(
         self,
@@ -133,6 +137,10 @@ class Stream(abc.ABC):
     def _epoch_seed(self, epoch: Array) -> Seed:
         return _bits.derive(self._seed, Purpose.EPOCH, epoch)
 
+    def _in_order_version(self, version: int) -> "Stream":
+        """The stream in which a saved epoch goes on. Most orders have only ever had one version."""
+        return self._with(_order_version=version) if "_order_version" in self.static else self
+
     def _with(self, **attributes: Any) -> Self:
         return self._assemble(vars(self) | attributes)
 
@@ -145,6 +153,8 @@ class Stream(abc.ABC):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self):
             raise AttributeError(f"a stream is frozen: cannot assign to {name}")
+        if name not in self.static:  # checkpoint libraries restore arrays, but no NumPy scalars
+            value = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, np.generic) else x, value)
         super().__setattr__(name, value)
 
     def __init_subclass__(cls) -> None:
@@ -153,10 +163,16 @@ class Stream(abc.ABC):
             static = tuple((name, getattr(stream, name)) for name in cls.static)
             return list(children.values()), (tuple(children), static)
 
+        def flatten_with_keys(stream: Stream) -> tuple[list[Any], Any]:
+            children, layout = flatten(stream)
+            keys = map(jax.tree_util.GetAttrKey, layout[0])
+            return list(zip(keys, children, strict=True)), layout
+
         def unflatten(layout: Any, children: Any) -> Stream:
             return cls._assemble(dict(zip(layout[0], children, strict=True)) | dict(layout[1]))
 
-        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+        exportable(cls)
 
 
 class _OneEpoch(Stream):
@@ -169,6 +185,9 @@ class _OneEpoch(Stream):
 
     def _epoch_seed(self, epoch: Array) -> Seed:
         return self._seed
+
+    def _in_order_version(self, version: int) -> Stream:
+        return self._with(_stream=self._stream._in_order_version(version))
 
     def prepare(self, epoch: Array, key: Array) -> Any:
         return self._prepared

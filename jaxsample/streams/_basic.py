@@ -9,11 +9,11 @@ from jax import Array, lax
 
 from jaxsample import _bits, _race, _shuffle, _tree, _urn, _wide
 from jaxsample._bits import Purpose
-from jaxsample._checks import enforce
-from jaxsample._inputs import MAX_ITEMS, pick, read_count
+from jaxsample._checks import Check, enforce
+from jaxsample._inputs import MAX_ITEMS, pick, read_count, read_flag
 from jaxsample._reading import read_weights
 from jaxsample._wide import Wide
-from jaxsample.streams._base import Stream
+from jaxsample.streams._base import ORDER_VERSION, Stream
 
 MAX_SIZE = 2**44  # 64 random bits are uniform to 1e-6 below this
 
@@ -86,7 +86,7 @@ class Weighted(Stream):
     in a loop, take `stream.epoch(e)` once and read the batches from that.
     """
 
-    static = ("_distinct",)
+    static = ("_distinct", "_order_version")
 
     def __init__(
         self,
@@ -96,29 +96,36 @@ class Weighted(Stream):
         weights: Any = None,
         logits: Any = None,
         replace: bool = True,
-        check: bool = True,
+        check: Check = True,
     ) -> None:
-        rows = read_weights(weights, logits, deep=not replace)
+        replace = read_flag(replace, "replace")
+        most = _urn.MAX_SIZE if replace else MAX_ITEMS
+        rows = read_weights(weights, logits, deep=not replace, most=most)
         if rows.batch_shape:
             raise ValueError(f"expected one weight for each item, got shape {rows.values.shape}")
         super().__init__(key, rows.size if length is None else length)
+        self._order_version = ORDER_VERSION
         self._distinct = 0 if replace else self.length
         if replace:
-            self._source = enforce(_urn.from_weights(rows), check, rows.locate)
+            self._source = enforce("streams.Weighted", _urn.from_weights(rows), check, rows.locate)
         else:
             _race.require_room(self.length, rows.size)
             # A copy, so that writing to the caller's array changes nothing.
             rows = lax.stop_gradient(jax.tree.map(jnp.array, rows))
             fault = _race.fault_of(rows, self.length)
             self._source = enforce(
-                (rows, fault), check, lambda f: _race.locate(rows, self.length, f)
+                "streams.Weighted",
+                (rows, fault),
+                check,
+                lambda f: _race.locate(rows, self.length, f),
             )
 
     def prepare(self, epoch: Array, key: Array) -> Any:
         if not self._distinct:
             return key
         tree = _tree.build(self._source)
-        return _race.first(_bits.seed_of(key), _bits.as_word(0), tree, self._distinct)[0]
+        seed, shuffles_ties = _bits.seed_of(key), self._order_version > 1
+        return _race.first(seed, _bits.as_word(0), tree, self._distinct, shuffles_ties)[0]
 
     def at(self, prepared: Array, position: Wide) -> Array:
         if self._distinct:

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsample import _bits, _shuffle, _wide
+from jaxsample._export import exportable
 from jaxsample._inputs import MAX_ITEMS, pick, read_count, read_indices
 from jaxsample._mesh import compiled
 from jaxsample._wide import Wide
@@ -17,6 +18,7 @@ from jaxsample.streams._steps import Layout, Step, find_slots
 _CANDIDATES = 1024  # bounds the search for boundaries, which is quadratic
 
 
+@exportable
 class BucketBatch(NamedTuple):
     """A batch in a fixed number of slots.
 

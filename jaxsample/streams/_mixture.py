@@ -12,7 +12,9 @@ from jax import Array, lax
 
 from jaxsample import _bits, _shuffle, _tree, _wide
 from jaxsample._bits import Purpose, Seed
-from jaxsample._checks import enforce, worst
+from jaxsample._checks import checks, enforce
+from jaxsample._export import exportable
+from jaxsample._faults import worst
 from jaxsample._inputs import MAX_ITEMS, pick, read_count
 from jaxsample._reading import read_reals, read_weights
 from jaxsample._rows import varying_like
@@ -22,6 +24,7 @@ from jaxsample.streams._base import Stream
 from jaxsample.streams._basic import MAX_SIZE
 
 
+@exportable
 class _Forks(NamedTuple):
     """A halving of the sources. Entry i describes the fork between sources i - 1 and i."""
 
@@ -84,8 +87,8 @@ def _read_proportions(proportions: Any, count: int) -> np.ndarray:
     if shares.shape != (count,):
         raise ValueError(f"expected {count} proportions, got shape {shares.shape}")
     rows = read_weights(shares)
-    with jax.ensure_compile_time_eval():
-        enforce((None, worst(_tree.build(rows).faults())), True, rows.locate)
+    with jax.ensure_compile_time_eval(), checks(True):
+        enforce("streams.Mixture", (None, worst(_tree.build(rows).faults())), True, rows.locate)
     return shares.astype(np.float64)
 
 

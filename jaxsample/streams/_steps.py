@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsample import _bits, _wide
-from jaxsample._inputs import MAX_ITEMS, in_range, read_count, require_integer
+from jaxsample._inputs import MAX_ITEMS, in_range, read_count, read_flag, require_integer
 from jaxsample._wide import Wide
 
 
@@ -23,7 +23,8 @@ class Layout(NamedTuple):
     ) -> "Layout":
         replicas = 1 if replicas is None else read_count(replicas, "num_replicas", 1)
         batch_size = read_count(batch_size, "batch_size", 1, MAX_ITEMS // replicas)
-        return cls(batch_size, replicas, bool(drop_last), bool(endless))
+        flags = read_flag(drop_last, "drop_last"), read_flag(endless, "endless")
+        return cls(batch_size, replicas, *flags)
 
     @property
     def span(self) -> int:

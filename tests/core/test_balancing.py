@@ -134,3 +134,27 @@ def test_a_place_in_a_run_needs_no_division(fraction, share):
     place, last = jax.jit(_place_in_run)(*map(from_int, (fraction, share, (2**64 - 1) // share)))
     assert to_int(place) == fraction // share
     assert to_int(last) == fraction // share + (2**64 - 1 - fraction) // share
+
+
+def test_classes_meet_as_many_others_as_in_independent_batches():
+    labels = np.arange(12_936) % 751
+    stream = BalancedBatches(0, labels, 16, 4)
+    classes = labels[run(stream, 3 * stream.length)][:, ::4]
+    have_met = np.zeros((751, 751), bool)
+    have_met[classes[:, :, None], classes[:, None, :]] = True
+    others = have_met.sum(1) - 1
+    assert others.mean() > 165 and others.min() > 130  # 171 if independent, and 30 in one order
+
+
+@pytest.mark.parametrize(("size", "group"), [(17, 4), (5, 4), (7, 7), (9, 6), (3, 5), (67, 12)])
+def test_items_regroup_and_still_come_once_a_lap(size, group):
+    batches = run(BalancedBatches(0, np.zeros(size), 1, group), 40 * size)
+    np.testing.assert_array_equal(
+        np.sort(batches.reshape(-1, size)), [np.arange(size)] * 40 * group
+    )
+    assert {len(set(batch)) for batch in batches.tolist()} == {min(size, group)}
+    if size == 17:  # in one order, an item would meet only the 6 around it in four laps
+        met = [
+            len(set(batches[:size][(batches[:size] == x).any(1)].ravel())) - 1 for x in range(size)
+        ]
+        assert np.mean(met) > 8

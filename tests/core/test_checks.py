@@ -123,14 +123,15 @@ def test_a_check_survives_when_only_a_gradient_is_used():
             jax.jit(jax.grad(loss))(jnp.array([0.8, -0.3, 0.5])).block_until_ready()
 
 
-def test_only_the_check_needs_a_callback():
+def test_only_the_check_calls_the_host():
     def lowered(call, *args):
         return jax.jit(call).lower(*args).as_text()
 
     weights = jnp.ones(3)
-    assert "callback" in lowered(ENTRIES["categorical"], weights)
-    assert "callback" not in lowered(lambda w: ENTRIES["categorical"](w, check=False), weights)
-    assert "callback" not in lowered(lambda t: t.sample(KEY), js.AliasTable.build(weights=weights))
+    assert "custom_call" in lowered(ENTRIES["categorical"], weights)
+    assert "custom_call" not in lowered(lambda w: ENTRIES["categorical"](w, check=False), weights)
+    table = js.AliasTable.build(weights=weights)
+    assert "custom_call" not in lowered(lambda t: t.sample(KEY), table)
 
 
 @pytest.mark.parametrize(("row", "cause"), BAD_WEIGHTS)
@@ -184,3 +185,102 @@ def test_transition_checks_the_rows_it_draws_from(count):
     assert (js.transition(KEY, matrix, [2] * count) < 12).all()
     with pytest.raises(ValueError, match=re.escape("NaN at index (1, 4)")):
         js.transition(KEY, matrix, [1] * count)
+
+
+def rows_with_one_bad():
+    return jnp.ones((2, 3, 4)).at[1, 2, 3].set(-1)
+
+
+def bad_step(state, token, index):
+    return jnp.where(index == 2, NAN, state), state
+
+
+NAMED = {
+    "categorical: a weight is negative in row (1, 2)": lambda w: js.categorical(KEY, weights=w),
+    "categorical: a weight is negative in row 2 in vmap lane 1": jax.vmap(ENTRIES["categorical"]),
+    "choice: a weight is negative in vmap lane (1, 2)": jax.vmap(
+        jax.vmap(lambda w: js.choice(KEY, 4, 2, False, w))
+    ),
+    "resample: a weight is negative in row (1, 2)": lambda w: js.resample(KEY, 2, weights=w),
+    "without_replacement: too few non-zero weights to draw without replacement in row (1, 2)": (
+        lambda w: js.without_replacement(KEY, 4, weights=w.clip(0))
+    ),
+    "AliasTable.build: a weight is negative in row (1, 2)": lambda w: js.AliasTable.build(
+        weights=w
+    ),
+    "transition: a weight is negative in row (1, 2)": lambda w: js.transition(KEY, w, [0, 0, 1], 2),
+    "transition: an action is out of range at position 1": lambda w: js.transition(
+        KEY, w, 0, [0, 3]
+    ),
+    "MarkovChain.from_matrix: a weight is negative in row (1, 2)": js.MarkovChain.from_matrix,
+    "SumTree.update: a weight is negative at position 3": lambda w: js.SumTree.empty(9).update(
+        jnp.arange(4), w[1, 2]
+    ),
+    "beam_search: a logit is NaN at step 2": lambda w: js.beam_search(2, bad_step, w[0, 0], 5),
+}
+
+
+@pytest.mark.parametrize("message", NAMED)
+def test_an_error_under_jit_names_the_function_the_cause_and_the_row(message):
+    with pytest.raises(TRACED_ERRORS, match=re.escape(f"jaxsample.{message}")):
+        jax.block_until_ready(jax.jit(NAMED[message])(rows_with_one_bad()))
+
+
+def test_the_first_of_many_bad_rows_is_named():
+    weights = jnp.ones((3_000_000, 1)).at[2_500_001:].set(0)
+    with pytest.raises(TRACED_ERRORS, match="all zero in row 2500001"):
+        jax.jit(ENTRIES["categorical"])(weights).block_until_ready()
+
+
+def test_finished_lanes_are_skipped_with_where():
+    def deaths(key, count, skips):
+        def die(state):
+            count, steps = state
+            where = count > 0 if skips else None
+            kind = js.categorical(key, weights=count * jnp.array([0, 1]), where=where)
+            return count - kind, steps + 1
+
+        return lax.while_loop(lambda state: state[0] > 0, die, (count, 0))[1]
+
+    run = jax.jit(jax.vmap(deaths, (None, 0, None)), static_argnums=2)
+    assert run(KEY, jnp.array([3, 1, 5]), True).tolist() == [3, 1, 5]
+    with pytest.raises(TRACED_ERRORS, match=r"all zero in vmap lane 1.*where="):
+        run(KEY, jnp.array([3, 1, 5]), False).block_until_ready()
+
+
+def test_where_leaves_the_other_rows_drawn_and_checked():
+    logits = np.random.default_rng(0).normal(size=(3, 50))
+    expected = np.array(js.categorical(KEY, logits=logits, sample_shape=9))
+    logits[0], expected[:, 0] = NAN, 0
+    found = js.categorical(KEY, logits=logits, sample_shape=9, where=[False, True, True])
+    np.testing.assert_array_equal(found, expected)
+    logits[2, 7] = NAN
+    with pytest.raises(ValueError, match=re.escape("NaN at index (2, 7)")):
+        js.categorical(KEY, logits=logits, where=[False, True, True])
+    with pytest.raises(ValueError, match="skips whole rows"):
+        js.categorical(KEY, logits=logits, where=logits > 0)
+    with pytest.raises(TypeError, match="booleans"):
+        js.categorical(KEY, logits=logits, where=[0, 2, 1])
+
+
+@pytest.mark.parametrize("name", ["transition", "step"])
+def test_a_masked_chain_keeps_its_state(name):
+    step, swap = STEPS[name], np.array([[0, 1], [1, 0]])
+    assert step(swap, [0, 0, -7], where=[True, False, False]).tolist() == [1, 0, -7]
+    with pytest.raises(ValueError, match="got 9 at position 2"):
+        step(swap, [0, -7, 9], where=[True, False, True])
+
+
+def test_a_masked_chain_may_stand_in_a_bad_row():
+    matrix = [[0, 0, 0], [0, 0, 1], [0, 0, 0]]
+    assert js.transition(KEY, matrix, [0, 1], where=[False, True]).tolist() == [0, 2]
+    with pytest.raises(ValueError, match="all zero in row 2"):
+        js.transition(KEY, matrix, [0, 2], where=[False, True])
+
+
+def test_a_traced_check_raises_only_in_its_own_lanes():
+    call = jax.jit(jax.vmap(lambda w, check: js.resample(KEY, 1, weights=w, check=check)))
+    weights = jnp.array([[0, 0], [0, 1], [0, 0]])
+    assert call(weights, jnp.array([False, True, False]))[1] == 1
+    with pytest.raises(TRACED_ERRORS, match=r"vmap lane 2.*check="):
+        call(weights, jnp.array([False, True, True])).block_until_ready()

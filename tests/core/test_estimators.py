@@ -305,3 +305,45 @@ def test_gradient_moments_match_numpy():
     gradients = np.float64([noise(jax.random.fold_in(KEY, number)) for number in range(70)])
     np.testing.assert_allclose(moments.mean["w"], gradients.mean(0), rtol=1e-6)
     np.testing.assert_allclose(moments.variance["w"], gradients.var(0, ddof=1), rtol=1e-3)
+
+
+@pytest.mark.parametrize("baseline", [100.0, 100, np.float32([100, -3]), jnp.float32(100)])
+@pytest.mark.parametrize("name", ["unordered_set", "priority"])
+def test_a_number_as_the_baseline_is_subtracted(name, baseline):
+    def estimate(logits, costs, baseline):
+        subset = js.without_replacement(KEY, 2, logits=logits)
+        return getattr(estimators, name)(subset, costs, baseline=baseline).sum()
+
+    logits, costs = jnp.stack([SLOPES, TARGETS]), jnp.array([[101.0, 99], [103, 100]])
+    value, gradient = jax.value_and_grad(estimate)(logits, costs, baseline)
+    shifted = costs - jnp.asarray(baseline)[..., None]
+    np.testing.assert_allclose(gradient, jax.grad(estimate)(logits, shifted, False), rtol=1e-5)
+    np.testing.assert_allclose(value, estimate(logits, costs, False), rtol=1e-6)
+    with pytest.raises(ValueError, match="would bias"):
+        estimate(logits, costs, costs)
+
+
+def test_each_kind_of_sample_has_default_weights():
+    np.testing.assert_allclose(
+        estimators.weights(js.with_replacement(KEY, 4, weights=[1, 3])), 0.25
+    )
+    np.testing.assert_allclose(
+        estimators.weights(js.whole_support(weights=[1, 3])), [0.25, 0.75], 1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("draw", "name"),
+    [(js.without_replacement, "unordered_set"), (js.with_replacement, "leave_one_out")],
+)
+def test_large_float64_costs_keep_their_differences(draw, name):
+    def estimate(logits, costs):
+        return getattr(estimators, name)(draw(KEY, 3, logits=logits), costs)
+
+    small = np.array([1.0, 2.0, 2.5])
+    value, gradient = jax.value_and_grad(estimate)(jnp.asarray(SLOPES), 2e7 + small)
+    np.testing.assert_allclose(value, 2e7, rtol=1e-6)
+    np.testing.assert_allclose(gradient, jax.grad(estimate)(jnp.asarray(SLOPES), small), atol=1e-5)
+    np.testing.assert_allclose(estimators.average(jnp.ones(3) / 3, 2e7 + small), 2e7, rtol=1e-6)
+    with pytest.raises(ValueError, match="too large for float32"):
+        estimate(SLOPES, 1e300 * small)

@@ -95,7 +95,9 @@ def test_sparse_rows_of_any_length_and_scale():
     urn = jax.device_get(js.MarkovChain.from_sparse(scipy.sparse.csr_array(rows))._rows)
     for number, row in enumerate(rows):
         slots, pool = (slice(*ends[number : number + 2]) for ends in (urn.starts, urn.pool_starts))
-        implied = oracles.urn_probabilities(urn.keep[slots], urn.pool[pool], urn.targets[slots], N)
+        implied = oracles.urn_probabilities(
+            urn.shares[slots] % 1, urn.pool[pool], urn.targets[slots], N
+        )
         oracles.assert_exact(implied, oracles.normalise(row))
 
 

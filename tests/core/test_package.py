@@ -8,13 +8,13 @@ from tests.programs import ROOT, run_code
 
 # A module may import only from its own line or the lines above.
 LAYERS = [
-    "_mesh _native",
-    "_checks",
+    "_export _mesh _native _two_words",
+    "_checks _faults _ffi_error",
     "_bits _inputs",
     "_rows _schedule _weights _wide",
     "_reading _select _shuffle _sort _tree",
     "_race _urn",
-    "_across_shards _distinct",
+    "_across_shards _distinct _priority_draws _priority_layers",
     "_alias _categorical _choice _permutation _resample _subsets _sum_tree",
     "_beam _frontier _markov _segments _sparse _transition _walks estimators streams",
     "__init__",

@@ -92,3 +92,17 @@ def test_a_growing_list_does_not_compile_again(caplog):
 def test_bad_input(lengths, options, text):
     with pytest.raises(ValueError, match=text):
         js.sample_segments(KEY, lengths, 4, WINDOW, **options)
+
+
+def test_windows_from_a_ring_that_has_wrapped():
+    lengths, starts = np.array([4, 0, 5, 3]), np.array([6, -9, 10, 3])
+    ring = np.array([22, 23, 24, 30, 31, 32, 0, 1, 2, 3, 20, 21])  # 10 * episode + step
+    segments = js.sample_segments(jax.random.key(0), lengths, 500, 4)
+    windows = jax.jit(js.gather_segments)(ring, lengths, segments, starts=starts)
+    expected = 10 * segments.episode[:, None] + segments.start[:, None] + np.arange(4)
+    np.testing.assert_array_equal(windows, np.where(segments.mask, expected, 0))
+    assert {21, 22} <= set(windows[segments.episode == 2].ravel().tolist())
+    with pytest.raises(ValueError, match="do not belong together"):
+        js.gather_segments(ring, lengths, segments, starts=starts + 2)
+    with pytest.raises(ValueError, match="equally long"):
+        js.gather_segments((ring, ring[1:]), lengths, segments, starts=starts)

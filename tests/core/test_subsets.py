@@ -218,3 +218,115 @@ def test_bad_logits_on_a_live_beam_raise():
         js.stochastic_beam_search(KEY, 2, *SEARCH, end_token=3)
     with pytest.raises(ValueError, match=r"NaN at index \(2, 0\)"):
         js.joint_without_replacement(KEY, 2, logits=TABLE)
+
+
+@pytest.mark.parametrize("mask", [-1e9, -3e38, -60])
+def test_joint_values_far_below_the_top_are_equally_likely(mask):
+    logits = np.float32([[0, mask], [0, mask]])
+    subsets = over_keys(lambda key: js.joint_without_replacement(key, 2, logits=logits), 9000)
+    assert_follows(sequence_codes(subsets.values[:, 1], 2), [0, 1, 1, 0])
+
+
+def test_sequences_under_a_deep_mask_keep_their_odds():
+    logits = np.array([[0, -1e9 + 1], [0, -1e9], [np.log(3), 0]])
+    subset = js.joint_without_replacement(KEY, 4, logits=np.tile(logits, (40_000, 1, 1)))
+    deep = np.outer([0, 1, np.e, 0], [3, 1]).ravel()
+    codes = sequence_codes(subset.values[:, 2:], 2)
+    assert_follows(sequence_codes(codes, 8), ordered_probabilities(deep, 2))
+
+
+def test_a_plain_beam_ranks_sequences_under_a_deep_mask():
+    logits = jnp.array([[0, -1e9, -INF], [-1, 0, -2]])
+    beam = js.beam_search(5, lambda state, token, index: (logits[index], state), None, 2)
+    assert beam.values.tolist() == [[0, 1], [0, 0], [0, 2], [1, 1], [1, 0]]
+
+
+# The prefix (1,) is the likeliest, and has no continuation.
+MAZE = np.float32([[0, 1, 0.5], [-INF] * 3, [0.3, 0, 1]])
+IN_THE_MAZE = (lambda state, token, index: (jnp.asarray(MAZE)[token], state), None, 2)
+WAYS_OUT = normalise(logits=MAZE[0])[:, None] * [
+    normalise(logits=MAZE[0]),
+    [0] * 3,
+    normalise(logits=MAZE[2]),
+]
+
+
+@pytest.mark.parametrize("check", [True, False])
+def test_a_dead_end_is_dropped(check):
+    beam = js.beam_search(2, *IN_THE_MAZE, check=check)
+    assert beam.values.tolist() == [[2, 2], [2, 0]] and beam.mask.all()
+    subset = js.stochastic_beam_search(KEY, 7, *IN_THE_MAZE, check=check)
+    codes = sequence_codes(subset.values[subset.mask], 3)
+    assert sorted(codes) == [0, 1, 2, 6, 7, 8]
+    np.testing.assert_allclose(np.exp(subset.log_probs[:6]), WAYS_OUT.ravel()[codes], rtol=1e-5)
+    with pytest.raises(ValueError, match="dead ends"):
+        js.estimators.unordered_set(subset, jnp.ones(7))
+
+
+def test_dead_ends_do_not_bias_what_is_drawn():
+    subsets = over_keys(lambda key: js.stochastic_beam_search(key, 2, *IN_THE_MAZE))
+    codes = sequence_codes(subsets.values, 3)
+    assert_follows(codes[:, 0], WAYS_OUT)
+    # Each sequence is included exactly when its score passes the threshold.
+    weights = np.asarray(js.estimators.weights(subsets, "priority", check=False), np.float64)
+    found = np.stack([(weights * (codes == code)).sum(-1) for code in range(9)], axis=-1)
+    error = found.std(0) / np.sqrt(len(found))
+    assert (abs(found.mean(0) - WAYS_OUT.ravel()) <= 5 * error).all() and error.max() < 2e-3
+    draws = js.ancestral_sampling(KEY, 20_000, *IN_THE_MAZE)
+    assert_follows(sequence_codes(draws.values[draws.log_probs > -INF], 3), WAYS_OUT)
+    assert (draws.values[:, 0] != 1).all()
+
+
+def test_a_search_with_no_way_out_raises():
+    with pytest.raises(ValueError, match=r"dead end.* at step 1"):
+        js.beam_search(1, *IN_THE_MAZE)
+
+
+def test_a_dead_end_spoils_no_gradient():
+    def total(bias):
+        beam = js.beam_search(2, lambda s, t, _: (jnp.asarray(MAZE)[t] + s, s), bias, 2)
+        return beam.log_probs.sum()
+
+    expected = [1, 0, 3] - 2 * normalise(logits=MAZE[0]) - 2 * normalise(logits=MAZE[2])
+    np.testing.assert_allclose(jax.grad(total)(jnp.zeros(3)), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit, lambda f: jax.jit(jax.vmap(f))])
+@pytest.mark.parametrize("search", [js.stochastic_beam_search, js.ancestral_sampling])
+def test_the_model_stops_when_every_beam_has_ended(search, transform):
+    calls = []
+
+    def ends_at_step_2(state, token, index):
+        jax.debug.callback(calls.append, index)
+        return jnp.where(index < 2, jnp.array([0, 0, -INF]), jnp.array([-INF, -INF, 0])), state
+
+    run = transform(
+        lambda key: search(key[0] if key.ndim else key, 2, ends_at_step_2, None, 200, end_token=2)
+    )
+    sample = jax.block_until_ready(run(KEY[None]))
+    jax.effects_barrier()
+    assert sorted(map(int, calls)) == [0, 1, 2]
+    assert (sample.values[..., :2] < 2).all() and (sample.values[..., 2:] == 2).all()
+    np.testing.assert_allclose(sample.log_probs, np.log(1 / 4), rtol=1e-6)
+
+
+def test_a_search_gives_the_same_eagerly_and_compiled():
+    def search():
+        return js.stochastic_beam_search(KEY, 3, lambda *x: step(*x), SEARCH[1], 9, end_token=2)
+
+    jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, 1e-5), search(), jax.jit(search)())
+
+
+@pytest.mark.parametrize("base", [2**60, -(2**63), 2**63 + 5, 2**80])
+def test_huge_integer_logits_keep_their_gaps(base):
+    logits = [base, base, base, base + 30]
+    assert (js.categorical(KEY, logits=logits, sample_shape=99) == 3).all()
+    assert (js.resample(KEY, 9, logits=logits) == 3).all()
+    np.testing.assert_allclose(
+        js.whole_support(logits=logits).log_probs, [-30, -30, -30, 0], atol=1e-6
+    )
+
+
+def test_deep_int32_logits_keep_their_gaps():
+    logits = jnp.tile(jnp.int32([2**30, 1, 0]), (9000, 1))
+    assert_follows(js.without_replacement(KEY, 2, logits=logits).values[:, 1], [0, np.e, 1])

@@ -5,7 +5,7 @@ import pytest
 from jax import lax
 
 import jaxsample as js
-from jaxsample import _sum_tree, _wide
+from jaxsample import _priority_draws, _wide
 from tests import oracles
 from tests.core.test_checks import BAD_WEIGHTS, TRACED_ERRORS
 from tests.stats import assert_follows
@@ -62,7 +62,9 @@ def test_implied_probabilities(weights, alpha):
     items = np.arange(len(weights))
     oracles.assert_exact(np.exp(np.float64(tree.log_prob(items))), true)
 
-    descend = jax.jit(lambda point: _sum_tree.descend_to(tree, point, _wide.from_int(2**62)))
+    descend = jax.jit(
+        lambda point: _priority_draws.descend_to(tree._layers.sums, point, _wide.from_int(2**62))
+    )
     ends = np.zeros(len(items), np.uint64)  # how many points lead to each item or one before it
     for bit in reversed(range(63)):
         trial = ends + np.uint64(1 << bit)
@@ -133,3 +135,54 @@ def test_an_update_out_of_range(index):
         js.SumTree.empty(3).update([index], [1])
     unchecked = js.SumTree.empty(3).update([index, 0, 2], 1, check=False)
     assert unchecked.sample(KEY, check=False) == 2**31 - 1
+
+
+def test_a_tree_that_was_marked_bad_takes_new_values():
+    tree = js.SumTree.build(weights=[1, 1, 5]).update([0, 1], [np.nan, 1], check=False)
+    assert np.isnan([tree.total, tree.max, tree.get(1)]).all()
+    assert np.isnan(tree.update([0], 1).total)
+    mended = tree.update([0, 1], [1000, 0.001])
+    jax.tree.map(np.testing.assert_array_equal, mended, js.SumTree.build(weights=[1000, 0.001, 5]))
+
+
+@pytest.mark.parametrize("size", [5, 1025, 40_000])
+def test_priorities_and_their_extremes_follow_masked_updates(size):
+    @jax.jit
+    def update(tree, indices, values, where):
+        tree = tree.update(indices, values, where=where)
+        return tree, tree.max, tree.importance_weights(tree.sample(KEY, 4), 0.4, "buffer")
+
+    weights = np.float32(rng.random(size) + 1)
+    tree = js.SumTree.build(weights=weights, alpha=0.6)
+    for turn in range(30):
+        indices = np.r_[
+            rng.integers(size, size=6), weights.argmax(), np.where(weights, weights, 9).argmin()
+        ]
+        values = np.float32(rng.lognormal(0, 3, 8) * (np.arange(8) != turn % 8))
+        where = rng.random(8) < 0.7
+        for index, value in zip(indices[where], values[where], strict=True):
+            weights[index] = value
+        indices, values = np.where(where, indices, -1), np.where(where, values, np.nan)
+        tree, largest, corrections = update(tree, indices, values, where)
+        assert largest == weights.max()
+        expected = (weights[weights > 0].min() / weights[tree.sample(KEY, 4)]) ** (0.6 * 0.4)
+        np.testing.assert_allclose(corrections, expected, rtol=1e-5)
+    np.testing.assert_array_equal(tree.get(np.arange(size)), weights)
+    jax.tree.map(np.testing.assert_array_equal, tree, js.SumTree.build(weights=weights, alpha=0.6))
+
+
+def test_a_masked_repeat_does_not_win():
+    tree = js.SumTree.empty(3).update([2, 2, 2], [1, 5, 9], where=[True, True, False])
+    assert tree.get([0, 2]).tolist() == [0, 5] and np.isnan(tree.get([-1, 3])).all()
+    assert js.SumTree.empty(3).max == 0
+    with pytest.raises(ValueError, match="negative at index 1"):
+        tree.update([0, 1], [-1, -2], where=[False, True])
+
+
+def test_the_buffer_scales_importance_weights_at_any_depth():
+    tree = js.SumTree.build(weights=[1e-300, 0, 4e-300, 16e-300])
+    np.testing.assert_allclose(
+        tree.importance_weights([3, 2], 0.5, "buffer"), [0.25, 0.5], rtol=1e-4
+    )
+    with pytest.raises(ValueError, match="buffer"):
+        tree.importance_weights([3], 0.5, "tree")

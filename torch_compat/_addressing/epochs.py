@@ -3,13 +3,14 @@
 import dataclasses
 from typing import NamedTuple
 
-from jaxsample.streams._base import MAX_EPOCH
+from jaxsample.streams._base import MAX_EPOCH, ORDER_VERSION
 
 
 class Position(NamedTuple):
     epoch: int = 0
     repeat: int = 0  # earlier passes over this epoch; each count has an order of its own
     consumed: int = 0  # items, over all ranks
+    order_version: int = ORDER_VERSION  # an earlier one only in the rest of a saved pass
 
 
 @dataclasses.dataclass

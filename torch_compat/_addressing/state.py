@@ -11,11 +11,15 @@ import numpy as np
 
 from torch_compat._addressing.epochs import Position
 
-VERSION = 2
+VERSION = 3
 State = dict[str, Any]
 
 _COMMON: dict[str, type] = dict.fromkeys(["version", "seed", "epoch", "consumed", "checksum"], int)
-_NEW_IN_VERSION_2 = {"repeat": 0, "epoch_is_set": False, "generator": {}}
+# The fields that each version added, with the values that they have in earlier states.
+_ADDED: dict[int, State] = {
+    2: {"repeat": 0, "epoch_is_set": False, "generator": {}},
+    3: {"order_version": 1},
+}
 
 
 class Checkpoint(NamedTuple):
@@ -41,7 +45,9 @@ def read(state: State) -> Checkpoint:
     if (version := state.get("version", VERSION)) not in range(1, VERSION + 1):
         raise ValueError(f"the state has version {version!r}, but the newest known is {VERSION}")
     _require(state, _types_in(version))
-    fields = {**state, **_NEW_IN_VERSION_2} if version == 1 else state
+    fields = dict(state)
+    for later in range(version + 1, VERSION + 1):
+        fields |= _ADDED[later]
     position = Position(*(fields[name] for name in Position._fields))
     return Checkpoint(fields["seed"], position, fields["epoch_is_set"], fields["generator"])
 
@@ -76,8 +82,8 @@ def _plain_form(key: Any) -> Any:
 
 
 def _types_in(version: int) -> dict[str, type]:
-    new = {name: type(value) for name, value in _NEW_IN_VERSION_2.items()}
-    return _COMMON if version == 1 else _COMMON | new
+    added = (field for earlier in range(2, version + 1) for field in _ADDED[earlier].items())
+    return _COMMON | {name: type(value) for name, value in added}
 
 
 def _require(state: State, types: dict[str, type]) -> None:

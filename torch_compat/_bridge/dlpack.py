@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxsample._inputs import read_array
 from jaxsample._reading import read_reals
-from torch_compat._bridge.runtime import adopt, private_device
+from torch_compat._bridge.runtime import adopt, on_device, private_device
 
 
 def to_jax(tensor: torch.Tensor, *, copy: bool = True) -> Array:
@@ -78,7 +78,7 @@ def _call_jax(function: Callable[..., Any], arguments: Any) -> Any:
         tensor = to_torch(array, copy=array.dtype != np.int32)
         return tensor.to(device, torch.int64 if array.dtype == np.int32 else None)
 
-    with jax.default_device(place):
+    with on_device(place):
         return jax.tree.map(back, function(*jax.tree.map(over, arguments)))
 
 
@@ -127,7 +127,7 @@ def to_host(values: Any) -> Any:
     if torch.func.debug_unwrap(values) is not values:
         raise RuntimeError(
             "a sampler cannot be made or read inside torch.vmap or torch.func: draw with "
-            "torch_compat.multinomial there, or step many chains with jaxsample.transition"
+            "torch_compat.multinomial there, or step many chains with torch_compat.transition"
         )
     plain = _plain(values).cpu()
     if plain.dtype == torch.bfloat16:  # which NumPy's DLPack does not know

@@ -7,12 +7,15 @@ neither. They are only semi-public API, so this is the one place that names it.
 import contextlib
 import functools
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 from jax.experimental.topologies import get_topology_desc
 from jax.extend.backend import get_backend
 from jaxlib import _jax, xla_client
+
+from jaxsample import checks
 
 _threads_are_lost = False
 
@@ -28,14 +31,21 @@ def private_device(gpu: int | None = None) -> Any:
         raise RuntimeError(
             "torch_compat cannot compute in a process that was forked after JAX had run, as XLA "
             "would hang. Sample in the main process, or start workers with 'spawn' or "
-            "'forkserver'. Only multinomial and SequentialSampler work here."
+            "'forkserver'. Only multinomial, transition and SequentialSampler work here."
         )
     return _start(gpu)
 
 
-def on_cpu() -> Any:
+def on_cpu() -> contextlib.AbstractContextManager[None]:
     """A context in which JAX computes on the private CPU client."""
-    return jax.default_device(private_device())
+    return on_device(private_device())
+
+
+@contextlib.contextmanager
+def on_device(device: Any) -> Iterator[None]:
+    """Our checks stay on here: torch has no use for an index that marks a bad row."""
+    with jax.default_device(device), checks(True):
+        yield
 
 
 def adopt(tensor: Any, device: Any) -> jax.Array:

@@ -1,4 +1,4 @@
-"""`multinomial` without JAX, in float64: for small input, and in forked workers.
+"""`multinomial` and `transition` without JAX, in float64: for small input, and in forked workers.
 
 Two neighbouring prefix sums differ by an item's weight, to within 2**-53 of the total, and the
 uniforms have 53 bits. Both errors are far inside the promise of exactness.
@@ -8,21 +8,33 @@ import numpy as np
 import torch
 
 from jaxsample import _race
-from jaxsample._checks import Fault, enforce
+from jaxsample._checks import Locate
+from jaxsample._faults import MESSAGES, Fault
 from jaxsample._reading import read_rows
 from jaxsample._weights import Weights
 from torch_compat._bridge.dlpack import to_host
 
+# Up to this many weights and draws, the host is quicker than crossing to JAX. Such a call also
+# gives the same indices in a forked worker as in its parent.
+MOST_ON_HOST = 2**14
+
 
 def draw_on_host(
-    input: torch.Tensor, key: torch.Tensor, count: int, is_distinct: bool, allow_short: bool
+    input: torch.Tensor,
+    key: torch.Tensor,
+    count: int,
+    is_distinct: bool = False,
+    allow_short: bool = False,
+    locate: Locate | None = None,
 ) -> torch.Tensor:
     weights = np.ascontiguousarray(read_rows(to_host(input), None)[0], np.float64)
     if is_distinct:
         _race.require_room(count, weights.shape[-1])
     peaks = weights.max(-1, keepdims=True)
     fault = _worst_fault(weights, peaks, count if is_distinct and not allow_short else 1)
-    enforce((None, fault), True, lambda fault: _race.locate(Weights(weights), count, fault))
+    if fault:
+        place = locate(fault) if locate else _race.locate(Weights(weights), count, fault)
+        raise ValueError(MESSAGES[fault] + place)
     # NumPy's generator, as torch's keeps only 32 bits of a seed.
     random = np.random.default_rng(key.tolist())
     if is_distinct:

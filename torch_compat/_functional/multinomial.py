@@ -6,18 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import jaxsample as js
-from jaxsample import _distinct
+from jaxsample import _categorical, _distinct
+from jaxsample._checks import enforce
 from jaxsample._inputs import read_count
 from jaxsample._reading import read_weights
 from torch_compat._bridge.dlpack import as_tensor, call_jax, draw_key
 from torch_compat._bridge.errors import SamplingError, as_sampling_errors
 from torch_compat._bridge.runtime import can_compute
-from torch_compat._functional.host_draws import draw_on_host
-
-# Up to this many weights and draws, the host is quicker than crossing to JAX. Such a call also
-# gives the same indices in a forked worker as in its parent.
-_MOST_ON_HOST = 2**14
+from torch_compat._functional.host_draws import MOST_ON_HOST, draw_on_host
 
 
 def multinomial(
@@ -66,7 +62,7 @@ def _draw(input: Tensor, key: Tensor, count: int, replacement: bool, allow_short
         count = read_count(count, "num_samples", 1)
         is_distinct = not replacement and count > 1
         rows = math.prod(input.shape[:-1])
-        is_small = input.is_cpu and max(input.numel(), rows * count) <= _MOST_ON_HOST
+        is_small = input.is_cpu and max(input.numel(), rows * count) <= MOST_ON_HOST
         draw = draw_on_host if is_small or not can_compute() else _draw_in_jax
         indices = draw(input, key, count, is_distinct, allow_short)
     return _fill_up(indices, input) if allow_short and is_distinct else indices
@@ -77,7 +73,9 @@ def _draw_in_jax(
 ) -> Tensor:
     def draw(key: Any, weights: Any) -> Any:
         if not is_distinct:
-            return js.categorical(key, weights=weights, sample_shape=count)
+            rows = read_weights(weights)
+            outcome = _categorical.draw(key, rows, (count,), None)
+            return enforce("multinomial", outcome, True, rows.locate)
         rows = read_weights(weights, deep=True)
         return _distinct.checked_draw(key, rows, (count,), check=True, allow_short=allow_short)
 

@@ -11,10 +11,11 @@ from torch.utils import _pytree
 import jaxsample as js
 from jaxsample import _frontier
 from jaxsample._beam import read_search
-from jaxsample._checks import enforce
-from jaxsample._frontier import Method
+from jaxsample._faults import MESSAGES, Fault
+from jaxsample._frontier import Method, Moves
 from jaxsample._reading import read_weights
-from torch_compat._bridge.dlpack import as_tensor, call_jax, draw_key
+from torch_compat._bridge.dlpack import call_jax, draw_key
+from torch_compat._functional.log_probs import as_floats, as_logits, log_shares
 
 Step = Callable[[Any, torch.Tensor, int], tuple[torch.Tensor, Any]]
 Reorder = Callable[[Any, torch.Tensor], Any]
@@ -61,10 +62,12 @@ def joint_without_replacement(
     def draw(key: Any, logits: Any, log_odds: Any) -> js.Subset:
         return js.joint_without_replacement(key, k, logits=logits, bernoulli_logits=log_odds)
 
-    logits, log_odds = _as_logits(logits), _as_floats(bernoulli_logits)
+    logits, log_odds = as_logits(logits), as_floats(bernoulli_logits)
     subset = call_jax(draw, draw_key(generator), logits, log_odds)
     if logits is None:
-        logits = torch.nn.functional.logsigmoid(torch.stack([-log_odds, log_odds], -1))
+        favours_one = log_odds > 0  # the larger logit is zero, so log-odds may be infinite
+        pair = torch.where(favours_one, -log_odds, 0), torch.where(favours_one, 0, log_odds)
+        logits = torch.stack(pair, -1)
     return _differentiable(subset, logits.log_softmax(-1).gather(-1, subset.values.mT).sum(-2))
 
 
@@ -88,7 +91,8 @@ def stochastic_beam_search(
         state: A pytree of tensors for one sequence, which `step` gets with a leading axis of k.
         num_steps: The length of the sequences.
         start_token: The previous token of the first step. As a tensor, it sets their device.
-        end_token: A token that ends a sequence, and pads it from there on.
+        end_token: A token that ends a sequence, and pads it from there on. Once every
+            sequence has ended, `step` is not run again.
         reorder: `(state, parents) -> state`, for a state that is no pytree of tensors, such as a
             Transformers cache. With it, `state` is passed to the first step as it is.
         generator: The source of randomness; by default, torch's global generator.
@@ -142,9 +146,11 @@ def _search(
     k, num_steps, end_token = read_search(k, num_steps, end_token)
 
     def advance(key: Any, index: int, frontier: Any, logits: Any) -> Any:
-        values = read_weights(logits=logits).values
-        frontier, moves = _frontier.advance(key, index, frontier, values, end_token, method)
-        return enforce(((frontier, moves), frontier.fault), True, lambda _: f" at step {index}")
+        rows = read_weights(logits=logits, deep=True)
+        frontier, moves = _frontier.advance(key, index, frontier, rows, end_token, method)
+        if fault := Fault(int(frontier.fault)):
+            raise ValueError(f"{MESSAGES[fault]} at step {index}")
+        return frontier, moves
 
     tokens = torch.as_tensor(start_token).expand(k).clone()
     if reorder is None:
@@ -154,14 +160,18 @@ def _search(
     log_probs = torch.zeros(())
     for index in range(num_steps):
         logits, state = step(state, tokens, index)
-        is_idle = frontier.has_ended.to(logits.device)
+        is_idle = frontier.is_idle().to(logits.device) | (logits == -torch.inf).all(-1)
         frontier, moves = call_jax(advance, key, index, frontier, logits)
         parents, tokens = moves
-        logits = torch.where(is_idle[:, None], 0, _as_logits(logits))
+        logits = torch.where(is_idle[:, None], 0, as_logits(logits))
         gained = torch.where(is_idle[parents], 0, logits.log_softmax(-1)[parents, tokens])
         log_probs = gained + (log_probs[parents] if index else 0)
-        state = reorder(state, parents)
         history.append(moves)
+        if frontier.is_finished():
+            padding = Moves(torch.arange(k).to(parents), torch.full_like(tokens, end_token or 0))
+            history += [padding] * (num_steps - len(history))
+            break
+        state = reorder(state, parents)
     moves = jax.tree.map(lambda *steps: torch.stack(steps), *history)
     sample, _ = call_jax(lambda *parts: _frontier.conclude(*parts, method), frontier, moves)
     return _differentiable(sample, log_probs)
@@ -179,10 +189,10 @@ def _take_rows(state: Any, rows: torch.Tensor) -> Any:
 
 
 def _from_rows(draw: Callable[..., Any], weights: Any, logits: Any, key: Any) -> Any:
-    weights, logits = _as_floats(weights), _as_logits(logits)
+    weights, logits = as_floats(weights), as_logits(logits)
     sample = call_jax(lambda key, w, x: draw(key, weights=w, logits=x), key, weights, logits)
-    if logits is None:  # a zero weight must not meet log's infinite slope
-        logits = torch.where(weights > 0, torch.where(weights > 0, weights, 1).log(), -torch.inf)
+    if logits is None:
+        return _differentiable(sample, log_shares(weights, lambda x: x.gather(-1, sample.values)))
     return _differentiable(sample, logits.log_softmax(-1).gather(-1, sample.values))
 
 
@@ -190,18 +200,3 @@ def _differentiable(sample: Any, log_probs: torch.Tensor) -> Any:
     return sample._replace(
         log_probs=torch.where(sample.log_probs > -torch.inf, log_probs, -torch.inf)
     )
-
-
-def _as_floats(values: Any) -> Any:
-    if values is None:
-        return None
-    tensor = as_tensor(values)
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-def _as_logits(values: Any) -> Any:
-    """In float32, large integers would lose their differences."""
-    tensor = None if values is None else as_tensor(values)
-    if tensor is not None and not tensor.is_floating_point() and tensor.itemsize >= 4:
-        return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
-    return _as_floats(tensor)

@@ -41,12 +41,11 @@ class Pass:
         self.unit = self.batching.size if self.batching else 1
         self.items = self.shard.count(self.order.length - self.start.consumed)
         self.units = self.batching.count(self.items) if self.batching else self.items
-        epoch, repeat, _ = self.start
+        epoch, repeat, _, order_version = self.start
         # Seeds above 64 bits are hashed, so a repeat's order is unrelated to any epoch's.
         seed, stride = repeat << 64 | self.seed, self.shard.replicas
-        self.reader = Reader(
-            self.order.stream, seed, epoch, stride, self.is_endless, self.order.chunking
-        )
+        stream = self.order.stream._in_order_version(order_version)
+        self.reader = Reader(stream, seed, epoch, stride, self.is_endless, self.order.chunking)
         self._most_ahead = _FAR_AHEAD
         # The units computed so far, the last block of them, and the iterator that is reading it.
         self._block: tuple[int, MutableSequence[Any], Iterator[Any]] = 0, [], iter(())

@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import math
 import weakref
 from typing import Any
 
@@ -10,8 +11,9 @@ import numpy as np
 import torch
 from jax import Array
 
-from jaxsample import SumTree, _sum_tree, streams
-from jaxsample._inputs import read_count
+from jaxsample import SumTree, _priority_draws, _sum_tree, streams
+from jaxsample._faults import MESSAGES, Fault
+from jaxsample._inputs import in_range, locate_index, read_count, read_indices
 from jaxsample._wide import Wide
 from torch_compat._addressing.seeds import SeedLike
 from torch_compat._addressing.shards import ShardSpec
@@ -67,14 +69,35 @@ class PrioritizedSampler(FixedSampler[int]):
         """A float64 copy of the current priorities."""
         return as_tensor(self._fixed.values)
 
-    def update(self, indices: Any, priorities: Any) -> None:
-        """Set priorities in O(log n) each. Of repeats the last wins; an error sets none."""
-        self._fixed.update(to_host(indices), to_host(priorities))
-
-    def importance_weights(self, indices: Any, beta: float) -> torch.Tensor:
-        """`p ** -beta` for a batch, by the current priorities, divided by the largest in it."""
+    @property
+    def max(self) -> float:
+        """The largest priority, for new items: zero if there is none. It is rounded to float32."""
         with on_cpu():
-            weights = to_torch(self._fixed.tree().importance_weights(to_host(indices), beta))
+            largest = float(self._fixed.tree().max)
+        return largest if 0 < largest < math.inf else float(self._fixed.values.max())
+
+    def get(self, indices: Any) -> torch.Tensor:
+        """The priorities at `indices` as given, before `alpha`, in float64."""
+        places, size = (
+            np.asarray(read_indices(to_host(indices), "indices")),
+            len(self._fixed.values),
+        )
+        if not in_range(places, size).all():
+            raise IndexError(MESSAGES[Fault.INDEX_RANGE] + locate_index(to_host(indices), size))
+        found = as_tensor(self._fixed.values[places])
+        return found.to(indices.device) if isinstance(indices, torch.Tensor) else found
+
+    def update(self, indices: Any, priorities: Any, *, where: Any = None) -> None:
+        """Set priorities in O(log n) each. Of repeats the last wins; an error sets none.
+
+        Where the booleans `where` are False, nothing is checked or updated.
+        """
+        self._fixed.update(to_host(indices), to_host(priorities), to_host(where))
+
+    def importance_weights(self, indices: Any, beta: float, over: str = "batch") -> torch.Tensor:
+        """`p ** -beta` as priorities now are, divided by the largest in the "batch" or "buffer"."""
+        with on_cpu():
+            weights = to_torch(self._fixed.tree().importance_weights(to_host(indices), beta, over))
         return weights.to(indices.device) if isinstance(indices, torch.Tensor) else weights
 
 
@@ -99,12 +122,16 @@ class _PriorityOrder(Order):
             self._tree = self._build(self.values)
         return self._tree
 
-    def update(self, indices: Any, values: Any) -> None:
+    def update(self, indices: Any, values: Any, where: Any) -> None:
         tree = self.tree()
         with on_cpu():
-            update = tree._read_update(indices, values, True)
+            update = tree._read_update(indices, values, where, True)
+            places, values = np.asarray(indices, np.intp), np.asarray(values, np.float64)
+            if where is not None:
+                places, values, mask = np.broadcast_arrays(places, values, np.asarray(where, bool))
+                places, values = places[mask], values[mask]
             self._invalidate()
-            self.values[np.asarray(indices, np.intp)] = values
+            self.values[places] = values
             self._tree = _update_in_place(tree, *update)
 
     def read(self, reader: Reader, first: int, count: int, shard: ShardSpec) -> np.ndarray:
@@ -147,7 +174,7 @@ class _Strata:
 
 
 def _draw_priorities(strata: _Strata, opened: Any, position: Wide) -> Array:
-    return _sum_tree.draw(strata.tree, opened[0], position, strata.count)
+    return _priority_draws.draw(strata.tree._layers.sums, opened[0], position, strata.count)
 
 
 _update_in_place = jax.jit(_sum_tree.updated, donate_argnums=0)

@@ -107,7 +107,8 @@ class _SegmentOrder(Order):
         episodes = _segments.read_episodes(lengths, weights, self._buckets, self._rule)
         place = f", among those of rank {shard.rank} of {shard.replicas}" if own.step else ""
         with on_cpu():
-            tree = enforce(_weigh(episodes, self._rule), True, lambda f: episodes.locate(f) + place)
+            outcome = _weigh(episodes, self._rule)
+            tree = enforce("sample_segments", outcome, True, lambda f: episodes.locate(f) + place)
         return _Windows(tree, episodes.lengths, self._rule)
 
     def read(self, reader: Reader, first: int, count: int, shard: ShardSpec) -> np.ndarray:

@@ -1,0 +1,113 @@
+"""Whole programs, with our calls and in plain JAX. Run `python -m benchmarks.programs`."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from blackjax.smc import resampling
+from jax import lax
+
+import jaxsample as js
+from benchmarks import harness
+from examples import blackjax_filter, gillespie, prioritized_replay
+
+KEY = jax.random.key(0)
+ALPHA = 0.6
+
+
+class BinaryTree(NamedTuple):
+    """Prioritized replay as it is written by hand: binary heaps of sums and of minima."""
+
+    sums: jax.Array
+    minima: jax.Array
+    max: jax.Array  # the largest priority so far
+
+    @classmethod
+    def empty(cls, size):
+        return cls(jnp.zeros(2 * size), jnp.full(2 * size, jnp.inf), jnp.float32(0))
+
+    @property
+    def size(self):
+        return len(self.sums) // 2
+
+    def update(self, indices, priorities):
+        def climb(_, state):
+            nodes, sums, minima = state
+            parents, left, right = nodes // 2, nodes & -2, nodes | 1
+            sums = sums.at[parents].set(sums[left] + sums[right])
+            return parents, sums, minima.at[parents].set(jnp.minimum(minima[left], minima[right]))
+
+        nodes = indices + self.size
+        start = nodes, *(heap.at[nodes].set(priorities**ALPHA) for heap in self[:2])
+        _, sums, minima = lax.fori_loop(0, self.size.bit_length() - 1, climb, start)
+        return BinaryTree(sums, minima, jnp.maximum(self.max, priorities.max()))
+
+    def sample(self, key, count):
+        def descend(_, state):
+            nodes, points = state
+            left = self.sums[2 * nodes]
+            return 2 * nodes + (points >= left), points - jnp.where(points >= left, left, 0)
+
+        start = jnp.ones(count, jnp.int32), jax.random.uniform(key, (count,)) * self.sums[1]
+        return lax.fori_loop(0, self.size.bit_length() - 1, descend, start)[0] - self.size
+
+    def importance_weights(self, indices, beta, over):
+        return (self.minima[1] / self.sums[indices + self.size]) ** beta
+
+
+def birth_and_death(runs):
+    def plain(key, rates, is_running):
+        return jax.random.categorical(key, jnp.log(rates))
+
+    def by_inversion(key, rates, is_running):
+        return jax.random.choice(key, len(rates), p=rates)
+
+    keys, choosers = jax.random.split(KEY, runs), (gillespie.choose_event, plain, by_inversion)
+    programs = (jax.vmap(partial(gillespie.simulate, choose_event=f)) for f in choosers)
+    return [partial(jax.jit(program), keys) for program in programs]
+
+
+def replay(capacity):
+    trees = js.SumTree.empty(capacity, alpha=ALPHA), BinaryTree.empty(capacity)
+    learners = map(prioritized_replay.new_learner, trees)
+    return [partial(prioritized_replay.train, KEY, learner, 3000) for learner in learners]
+
+
+def particle_filter(particles):
+    observations = blackjax_filter.observe(KEY)
+    run = jax.jit(blackjax_filter.filtered_likelihood, static_argnums=(2, 3))
+    schemes = blackjax_filter.resample, resampling.systematic
+    return [partial(run, KEY, observations, scheme, particles) for scheme in schemes]
+
+
+def after_top_k(rows):
+    def program(draw, logits):
+        values, tokens = lax.top_k(logits, 50)
+        return tokens[jnp.arange(rows), draw(values)]
+
+    logits = jax.random.normal(KEY, (rows, 50_257))
+    draws = lambda x: js.categorical(KEY, logits=x), partial(jax.random.categorical, KEY)
+    return [partial(jax.jit(partial(program, draw)), logits) for draw in draws]
+
+
+PROGRAMS = {
+    "Gillespie, {:,} runs": (birth_and_death, [300, gillespie.RUNS]),
+    "Prioritized replay, 3,000 steps on {:,} slots": (replay, [prioritized_replay.CAPACITY, 2**20]),
+    "blackjax filter, {:,} particles": (particle_filter, [500, blackjax_filter.PARTICLES]),
+    "A draw after `lax.top_k`, {} rows": (after_top_k, [16]),
+}
+
+if __name__ == "__main__":
+    print("| Program | Ours, ms | Plain JAX, ms | Speed-up | First call, s: ours; plain |")
+    print("|---|--:|--:|--:|--:|")
+    for name, (make, sizes) in PROGRAMS.items():
+        for size in sizes:
+            calls = dict(enumerate(make(size)))
+            first = [harness.seconds(call) for call in calls.values()]
+            ours, *peers = harness.medians(calls, seconds_a_round=1).values()
+            best = int(np.argmin(peers))
+            cells = f"{ours * 1e3:.1f}", f"{peers[best] * 1e3:.1f}", f"{peers[best] / ours:.2f}x"
+            cold = f"{first[0]:.1f}; {first[1 + best]:.1f}"
+            print(f"| {name.format(size)} | {' | '.join(cells)} | {cold} |", flush=True)

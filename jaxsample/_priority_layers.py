@@ -1,0 +1,193 @@
+"""What a `SumTree` stores, and how an update recomputes it along each changed path."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsample import _tree
+from jaxsample._export import exportable
+from jaxsample._inputs import (
+    only_where,
+    pick,
+)
+from jaxsample._mesh import usual_promotion
+from jaxsample._schedule import settle
+from jaxsample._tree import FANOUT
+from jaxsample._weights import Weights, power_of_two
+
+_ZERO = np.int16(-(2**15))  # the exponent of a zero weight, below that of any other
+_SKIPPED = np.int32(2**31 - 1)  # an index past every tree's end, which a scatter drops
+_FIRST_VOTE = 2**30  # the bits of 2.0, above which floats rise as their bits do
+# Extremes need no descent, so their blocks are wide, and their top layer is searched whole.
+_EXTREMES_FANOUT = 32
+_EXTREMES_ON_TOP = 1024
+
+
+@exportable
+class Scaled(NamedTuple):
+    """`mantissa * 2**exponent`. No one scale would suit weights that are yet to come."""
+
+    mantissa: Any
+    exponent: Any
+
+
+@exportable
+class Extremes(NamedTuple):
+    """Of each item, or each block of them."""
+
+    largest: Array  # priority
+    lightest: Array  # non-zero mass, as a `_magnitude`; inf if there is none
+
+
+@exportable
+class Layers(NamedTuple):
+    priorities: Array  # as given, in float32; zero in place of a bad one
+    sums: tuple[Scaled, ...]  # from the items' masses up to the root, each padded to whole blocks
+    extremes: tuple[Extremes, ...]  # from the items' blocks upwards; none in a small tree
+
+
+class Items(NamedTuple):
+    priorities: Array
+    masses: Scaled  # `priorities ** alpha`, with a mantissa from 0.5 up to 1, or NaN if bad
+
+
+def as_items(weights: Scaled, alpha: float) -> tuple[Items, Array]:
+    """Weights in the form in which they are stored, and their fault codes."""
+    values = lax.stop_gradient(weights.mantissa)
+    mantissa, exponent = Weights(values).split()
+    faults = Weights(values).faults(mantissa, jnp.where(mantissa == 0, 1, mantissa))
+    fraction, rest = jnp.frexp(mantissa)
+    exponent = exponent + rest + weights.exponent
+    drawable = (mantissa > 0) & (faults == 0)
+    priorities = jnp.where(drawable, as_float(Scaled(fraction, exponent)), 0)
+    if alpha != 1:
+        coarse = round(alpha * 32) / 32  # its product with an exponent is exact
+        power = exponent.astype(np.float32)
+        fine = power * (alpha - coarse) + alpha * jnp.log2(fraction)
+        whole = jnp.round(power * coarse + fine)
+        fraction = jnp.exp2((power * coarse - whole) + fine)
+        exponent = whole.astype(np.int32) + (fraction >= 1)
+        fraction = jnp.where(fraction >= 1, fraction / 2, fraction)
+    masses = Scaled(
+        jnp.where(faults > 0, np.nan, jnp.where(drawable, fraction, 0)),
+        jnp.where(drawable, exponent.astype(np.int16), _ZERO),
+    )
+    return Items(priorities, masses), faults
+
+
+@usual_promotion()
+def as_float(value: Scaled) -> Array:
+    """The nearest float32, which may be zero or infinite."""
+    exponent = value.exponent.astype(np.int32).clip(-250, 250)
+    return value.mantissa * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1))
+
+
+def build(items: Items) -> Layers:
+    def padded(values: Array, fanout: int, filler: Any = 0) -> Array:
+        return settle(jnp.pad(values, (0, -len(values) % fanout), constant_values=filler))
+
+    size, layer, sums = len(items.priorities), items.masses, []
+    fanout = FANOUT if size <= _EXTREMES_ON_TOP else _EXTREMES_FANOUT
+    priorities = padded(items.priorities, fanout)
+    for _ in range(_tree.depth(size)):
+        sums.append(Scaled(padded(layer.mantissa, fanout), padded(layer.exponent, fanout, _ZERO)))
+        layer, fanout = _sum(sums[-1]), FANOUT
+    below: Items | Extremes = Items(priorities, sums[0])
+    extremes = []
+    while len(below[0]) > _EXTREMES_ON_TOP:
+        largest, lightest = _block_extremes(below)
+        below = Extremes(
+            padded(largest, _EXTREMES_FANOUT), padded(lightest, _EXTREMES_FANOUT, np.inf)
+        )
+        extremes.append(below)
+    return Layers(priorities, (*sums, layer), tuple(extremes))
+
+
+def update(layers: Layers, indices: Array, fresh: Items) -> Layers:
+    """Store `fresh` at a vector of `indices`, each of which is in range or comes from `skip`."""
+
+    def put(old: Array, places: Array, new: Array) -> Array:
+        return old.at[places].set(settle(new), mode="drop", wrap_negative_indices=False)
+
+    def put_all(old: Any, places: Array, new: Any) -> Any:
+        return jax.tree.map(lambda old, new: put(old, places, new), old, new)
+
+    # A scatter leaves the winner among repeated indices open. So each index first writes a vote
+    # into its own priority, below any real one, and the lowest vote elects the last of them.
+    votes = -lax.bitcast_convert_type(lax.iota(np.int32, indices.size) + _FIRST_VOTE, np.float32)
+    ballots = layers.priorities.at[indices].min(votes, mode="drop", wrap_negative_indices=False)
+    winners = settle(lax.bitcast_convert_type(-pick(ballots, indices), np.int32) - _FIRST_VOTE)
+    fresh = jax.tree.map(lambda part: pick(part, winners), fresh)
+    items = put_all(Items(ballots, layers.sums[0]), indices, fresh)
+
+    # A skipped index recomputes the last path from its parts, which changes nothing.
+    indices = jnp.minimum(indices, len(ballots) - 1)
+    sums, extremes = [items.masses], [items]
+    for height, layer in enumerate(layers.sums[1:], 1):
+        nodes = lax.div(indices, np.int32(FANOUT**height))
+        sums.append(put_all(layer, nodes, _sum(sums[-1], nodes)))
+    for blocks in layers.extremes:
+        indices = lax.div(indices, np.int32(_EXTREMES_FANOUT))
+        extremes.append(put_all(blocks, indices, _block_extremes(extremes[-1], indices)))
+    return Layers(items.priorities, tuple(sums), tuple(extremes[1:]))
+
+
+def skip(indices: Array, where: Array | None) -> Array:
+    """The indices, in which `update` ignores those where `where` is False."""
+    return only_where(where, indices, _SKIPPED)
+
+
+def largest_priority(layers: Layers) -> Array:
+    return _top_extremes(layers).largest.max(axis=-1)
+
+
+def lightest_mass(layers: Layers) -> Scaled:
+    """The smallest non-zero mass, to about 1e-7 times its exponent."""
+    magnitude = _top_extremes(layers).lightest.min(axis=-1)
+    exponent = jnp.floor(magnitude)
+    return Scaled((magnitude - exponent + 1) / 2, exponent)
+
+
+def _top_extremes(layers: Layers) -> Extremes:
+    if layers.extremes:
+        return layers.extremes[-1]
+    return Extremes(layers.priorities, _magnitude(layers.sums[0]))
+
+
+def _magnitude(mass: Scaled) -> Array:
+    """One float that rises with a mass of any size: its exponent, plus a fraction."""
+    return jnp.where(mass.mantissa > 0, mass.exponent + (2 * mass.mantissa - 1), np.inf)
+
+
+def _block_extremes(layer: Items | Extremes, nodes: Array | None = None) -> Extremes:
+    """Over some or all blocks of a layer."""
+    blocks = jax.tree.map(lambda part: part.reshape(-1, _EXTREMES_FANOUT), layer)
+    if nodes is not None:
+        blocks = jax.tree.map(lambda part: pick(part, nodes), blocks)
+    if isinstance(blocks, Items):
+        blocks = Extremes(blocks.priorities, _magnitude(blocks.masses))
+    return Extremes(blocks.largest.max(axis=-1), blocks.lightest.min(axis=-1))
+
+
+def children(layer: Scaled, node: Array | None = None) -> tuple[list[Array], Array]:
+    """The eight masses under some or all nodes, on the scale of the largest, and its exponent."""
+    blocks = Scaled(*(part.reshape(-1, FANOUT) for part in layer))
+    if node is not None:  # whole blocks, as many small gathers would be spread over threads
+        blocks = Scaled(*(pick(part, node) for part in blocks))
+    return on_one_scale(*([part[..., column] for column in range(FANOUT)] for part in blocks))
+
+
+def on_one_scale(mantissas: list[Array], exponents: list[Array]) -> tuple[list[Array], Array]:
+    exponents = [exponent.astype(np.int32) for exponent in exponents]
+    top = functools.reduce(jnp.maximum, exponents)
+    scales = [power_of_two(exponent - top) for exponent in exponents]
+    return list(map(jnp.multiply, mantissas, scales)), top
+
+
+def _sum(layer: Scaled, node: Array | None = None) -> Scaled:
+    masses, top = children(layer, node)
+    return Scaled(_tree.pairwise_sum(masses), top.astype(np.int16))

@@ -1,0 +1,46 @@
+"""Sums of float32 numbers that keep what rounding takes from them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """`a + b`, and what rounding took from it (Knuth). The sum carries the whole derivative."""
+    total = a + b
+    # The barrier stops XLA from cancelling terms when one of them is a constant.
+    rounded, a, b = lax.stop_gradient((total, a, b))
+    rounded = lax.optimization_barrier(rounded)
+    from_b = rounded - a
+    error = (a - (rounded - from_b)) + (b - from_b)
+    return total, jnp.where(jnp.isfinite(rounded), error, 0)
+
+
+class TwoWords(NamedTuple):
+    """A float32, and what rounding took from it. Under a mask of -1e9, that is all the noise."""
+
+    rounded: Array
+    remainder: Array
+
+    def plus(self, other: "TwoWords") -> "TwoWords":
+        total, lost = two_sum(self.rounded, other.rounded)
+        return TwoWords(total, lost + (self.remainder + other.remainder))
+
+    def minus(self, other: "TwoWords") -> Array:
+        return (self.rounded - other.rounded) + (self.remainder - other.remainder)
+
+    def tidy(self, small: Array | float = 0.0) -> "TwoWords":
+        """Plus `small`, with the first word the nearest float32, so that words compare in turn."""
+        return TwoWords(*two_sum(self.rounded, self.remainder + small))
+
+    def map(self, function: Callable[[Array], Array]) -> "TwoWords":
+        return TwoWords(*map(function, self))
+
+    def where(self, condition: Array) -> "TwoWords":
+        """-inf elsewhere."""
+        return TwoWords(
+            jnp.where(condition, self.rounded, -np.inf), jnp.where(condition, self.remainder, 0)
+        )
