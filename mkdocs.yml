@@ -4,6 +4,7 @@ nav:
   - index.md
   - draws.md
   - markov.md
+  - programs.md
   - streams.md
   - torch.md
   - trainers.md

@@ -134,9 +134,9 @@ def markov(n):
     matrix, states = random_weights(WIDTH, WIDTH), np.arange(n) % WIDTH
     chain, rows, chosen = js.MarkovChain.from_matrix(matrix), tensor(matrix), tensor(states)
     by_rows = (lambda: torch.multinomial(rows[chosen], 1),)
-    yield Call(
-        "transition", js.transition, (jnp.asarray(matrix), jnp.asarray(states)), None, by_rows
-    )
+    in_torch, starts = tc.MarkovChain.from_matrix(rows), jnp.asarray(states)
+    directly = partial(tc.transition, rows, chosen)
+    yield Call("transition", js.transition, (jnp.asarray(matrix), starts), directly, by_rows)
     yield Call(
         "MarkovChain.from_matrix",
         lambda _, matrix: js.MarkovChain.from_matrix(matrix),
@@ -146,9 +146,22 @@ def markov(n):
     yield Call(
         "MarkovChain.step",
         lambda key, c, x: c.step(key, x),
-        (chain, jnp.asarray(states)),
-        None,
+        (chain, starts),
+        partial(in_torch.step, chosen),
         by_rows,
+    )
+    yield Call(
+        "MarkovChain.log_prob",
+        lambda _, c, x: c.log_prob(x, x[::-1]),
+        (chain, starts),
+        partial(in_torch.log_prob, chosen, chosen.flip(0)),
+        has_key=False,
+    )
+    yield Call(
+        "hitting_times, 1% chains",
+        lambda key, c, x: c.hitting_times(key, x, 0, 10_000),
+        (chain, starts[: n // 97 + 1]),
+        partial(in_torch.hitting_times, chosen[: n // 97 + 1], 0, 10_000),
     )
     ring = scipy.sparse.diags_array([1.0, 2.0, 1.0], offsets=[-1, 0, 1], shape=(n // 3 + 2,) * 2)
     yield Call(

@@ -94,7 +94,10 @@ def after_top_k(rows):
 
 PROGRAMS = {
     "Gillespie, {:,} runs": (birth_and_death, [300, gillespie.RUNS]),
-    "Prioritized replay, 3,000 steps on {:,} slots": (replay, [prioritized_replay.CAPACITY, 2**20]),
+    "Prioritized replay, 3,000 steps on {:,} slots": (
+        replay,
+        [2**12, prioritized_replay.CAPACITY, 2**20],
+    ),
     "blackjax filter, {:,} particles": (particle_filter, [500, blackjax_filter.PARTICLES]),
     "A draw after `lax.top_k`, {} rows": (after_top_k, [16]),
 }

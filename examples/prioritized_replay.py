@@ -12,7 +12,7 @@ import orbax.checkpoint as ocp
 
 import jaxsample as js
 
-STATES, CAPACITY, BATCH, WARM_UP, STEPS = 7, 2**12, 64, 200, 10_000
+STATES, CAPACITY, BATCH, WARM_UP, STEPS = 7, 2**16, 64, 200, 100_000
 
 
 class Learner(NamedTuple):

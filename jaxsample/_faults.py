@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import math
 from typing import NamedTuple
 
@@ -124,7 +125,7 @@ def worst(*faults: Array | FromRows, preposition: str = "in row") -> Report:
         # Positive floats rise as their bits do, and XLA on a CPU reduces them far faster.
         peaks.append(lax.bitcast_convert_type(packed, np.float32).max(initial=0))
         first += count
-    packed = lax.bitcast_convert_type(jnp.stack(peaks).max(), np.int32)
+    packed = lax.bitcast_convert_type(functools.reduce(jnp.maximum, peaks), np.int32)
     return Report(packed, tuple(part.shape for part in faults), preposition)
 
 

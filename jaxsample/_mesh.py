@@ -32,23 +32,27 @@ def usual_promotion() -> Iterator[None]:
         yield
 
 
-def compiled(*static: str, batch_last: bool = False) -> Callable[[Callable[..., Any]], Any]:
+def compiled(
+    *static: str, batch_last: bool = False, isolates: bool = True
+) -> Callable[[Callable[..., Any]], Any]:
     """`jax.jit` for a function of positional arguments, which also accepts explicit sharding.
 
     There each gather would have to state its sharding. The compiler is left to work those out,
     and the results' batch axes, which come first or last, are sharded as the arguments' are.
-    An argument called `key` is spent, and arrives as raw data.
+    An argument called `key` is spent, and arrives as raw data. With `isolates`, the compiler
+    does not rewrite the other arguments' producers to suit the function.
     """
 
     def decorate(function: Callable[..., Any]) -> Any:
         names = list(inspect.signature(function).parameters)
+        receive = _isolate if isolates else lambda array: array
 
         @functools.wraps(function)
         @usual_promotion()
         def core(*args: Any) -> Any:
             given = dict(zip(names, args, strict=True))
             arrays = {
-                name: spend_key(value) if name == "key" else jax.tree.map(_isolate, value)
+                name: spend_key(value) if name == "key" else jax.tree.map(receive, value)
                 for name, value in given.items()
                 if name not in static
             }

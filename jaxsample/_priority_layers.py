@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsample import _tree
-from jaxsample._export import exportable
+from jaxsample._export import exportable, planned_size
 from jaxsample._inputs import (
     only_where,
     pick,
 )
-from jaxsample._mesh import usual_promotion
+from jaxsample._mesh import compiled, usual_promotion
 from jaxsample._schedule import settle
 from jaxsample._tree import FANOUT
 from jaxsample._weights import Weights, power_of_two
@@ -22,8 +22,11 @@ from jaxsample._weights import Weights, power_of_two
 _ZERO = np.int16(-(2**15))  # the exponent of a zero weight, below that of any other
 _SKIPPED = np.int32(2**31 - 1)  # an index past every tree's end, which a scatter drops
 _FIRST_VOTE = 2**30  # the bits of 2.0, above which floats rise as their bits do
+_SUM_BITS = FANOUT.bit_length() - 1
+_SHORT_LAYER = 64  # which is quicker to recompute whole than to gather from and scatter into
 # Extremes need no descent, so their blocks are wide, and their top layer is searched whole.
-_EXTREMES_FANOUT = 32
+_EXTREMES_BITS = 5
+_EXTREMES_FANOUT = 2**_EXTREMES_BITS
 _EXTREMES_ON_TOP = 1024
 
 
@@ -86,22 +89,27 @@ def as_float(value: Scaled) -> Array:
     return value.mantissa * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1))
 
 
-def build(items: Items) -> Layers:
-    def padded(values: Array, fanout: int, filler: Any = 0) -> Array:
-        return settle(jnp.pad(values, (0, -len(values) % fanout), constant_values=filler))
+def _padded(values: Array, multiple: int, filler: Any = 0) -> Array:
+    return settle(jnp.pad(values, (0, -len(values) % multiple), constant_values=filler))
 
+
+def _padded_sums(layer: Scaled, multiple: int) -> Scaled:
+    return Scaled(_padded(layer.mantissa, multiple), _padded(layer.exponent, multiple, _ZERO))
+
+
+def build(items: Items) -> Layers:
     size, layer, sums = len(items.priorities), items.masses, []
     fanout = FANOUT if size <= _EXTREMES_ON_TOP else _EXTREMES_FANOUT
-    priorities = padded(items.priorities, fanout)
+    priorities = _padded(items.priorities, fanout)
     for _ in range(_tree.depth(size)):
-        sums.append(Scaled(padded(layer.mantissa, fanout), padded(layer.exponent, fanout, _ZERO)))
+        sums.append(_padded_sums(layer, fanout))
         layer, fanout = _sum(sums[-1]), FANOUT
     below: Items | Extremes = Items(priorities, sums[0])
     extremes = []
     while len(below[0]) > _EXTREMES_ON_TOP:
         largest, lightest = _block_extremes(below)
         below = Extremes(
-            padded(largest, _EXTREMES_FANOUT), padded(lightest, _EXTREMES_FANOUT, np.inf)
+            _padded(largest, _EXTREMES_FANOUT), _padded(lightest, _EXTREMES_FANOUT, np.inf)
         )
         extremes.append(below)
     return Layers(priorities, (*sums, layer), tuple(extremes))
@@ -110,11 +118,11 @@ def build(items: Items) -> Layers:
 def update(layers: Layers, indices: Array, fresh: Items) -> Layers:
     """Store `fresh` at a vector of `indices`, each of which is in range or comes from `skip`."""
 
-    def put(old: Array, places: Array, new: Array) -> Array:
-        return old.at[places].set(settle(new), mode="drop", wrap_negative_indices=False)
+    def put(old: Any, places: Array, new: Any, mode: str = "promise_in_bounds") -> Any:
+        def put_one(old: Array, new: Array) -> Array:
+            return old.at[places].set(settle(new), mode=mode, wrap_negative_indices=False)
 
-    def put_all(old: Any, places: Array, new: Any) -> Any:
-        return jax.tree.map(lambda old, new: put(old, places, new), old, new)
+        return jax.tree.map(put_one, old, new)
 
     # A scatter leaves the winner among repeated indices open. So each index first writes a vote
     # into its own priority, below any real one, and the lowest vote elects the last of them.
@@ -122,18 +130,38 @@ def update(layers: Layers, indices: Array, fresh: Items) -> Layers:
     ballots = layers.priorities.at[indices].min(votes, mode="drop", wrap_negative_indices=False)
     winners = settle(lax.bitcast_convert_type(-pick(ballots, indices), np.int32) - _FIRST_VOTE)
     fresh = jax.tree.map(lambda part: pick(part, winners), fresh)
-    items = put_all(Items(ballots, layers.sums[0]), indices, fresh)
+    items = put(Items(ballots, layers.sums[0]), indices, fresh, mode="drop")
 
     # A skipped index recomputes the last path from its parts, which changes nothing.
     indices = jnp.minimum(indices, len(ballots) - 1)
     sums, extremes = [items.masses], [items]
     for height, layer in enumerate(layers.sums[1:], 1):
-        nodes = lax.div(indices, np.int32(FANOUT**height))
-        sums.append(put_all(layer, nodes, _sum(sums[-1], nodes)))
-    for blocks in layers.extremes:
-        indices = lax.div(indices, np.int32(_EXTREMES_FANOUT))
-        extremes.append(put_all(blocks, indices, _block_extremes(extremes[-1], indices)))
+        if len(layer.mantissa) <= max(planned_size(indices.shape), _SHORT_LAYER):
+            sums.append(_padded_sums(_sum(sums[-1]), len(layer.mantissa)))
+        else:
+            nodes = indices >> _SUM_BITS * height
+            sums.append(put(layer, nodes, _sum(sums[-1], nodes)))
+    for height, blocks in enumerate(layers.extremes, 1):
+        nodes = indices >> _EXTREMES_BITS * height
+        extremes.append(put(blocks, nodes, _block_extremes(extremes[-1], nodes)))
     return Layers(items.priorities, tuple(sums), tuple(extremes[1:]))
+
+
+@compiled(isolates=False)  # or equal reads would not merge
+def read(layers: Layers, indices: Array) -> Items:
+    """The items at `indices`, clipped to the tree."""
+    items = Items(layers.priorities, layers.sums[0])
+    return jax.tree.map(lambda part: settle(pick(part, indices)), items)
+
+
+def after_reading(old: Items, indices: Array) -> Array:
+    """The same indices, which XLA now takes to depend on the items that lie there.
+
+    XLA copies an array that is updated, unless each read of it is known to come first. It merges
+    equal reads, so this also orders those of `importance_weights` or `get` at the same indices.
+    """
+    never = (old.priorities < 0) & (old.masses.mantissa < 0) & (old.masses.exponent < 0)
+    return indices + never
 
 
 def skip(indices: Array, where: Array | None) -> Array:

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 _LANES = 64
 _SPLIT_FROM = 512  # a smaller kernel runs on one thread
-_LOOP_FROM = 4096
+_LOOP_FROM = 32  # a shorter cumsum is one or two kernels
 
 
 def on_cpu(schedule: Callable[[Array], Array], plain: Callable[[Array], Array]) -> Callable:

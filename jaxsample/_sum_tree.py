@@ -15,11 +15,11 @@ from jaxsample._checks import Check, enforce
 from jaxsample._export import exportable, planned_size
 from jaxsample._faults import Fault, Report, flag, worst
 from jaxsample._inputs import (
+    AnyArray,
     Shape,
     in_range,
     locate_index,
     only_where,
-    pick,
     read_array,
     read_count,
     read_flag,
@@ -95,7 +95,7 @@ class SumTree:
 
     def get(self, indices: Any) -> Array:
         """The priorities as given, before `alpha`, in float32. An index out of range gives NaN."""
-        return _get(self, read_indices(indices, "indices"))
+        return _get(*self._read_items(indices), self.size)
 
     def update(
         self, indices: Any, new_weights: Any, *, where: Any = None, check: Check = True
@@ -124,7 +124,7 @@ class SumTree:
 
     def log_prob(self, indices: Any) -> Array:
         """The log-probability of drawing each index, or NaN for one out of range."""
-        return _log_prob(self, read_indices(indices, "indices"))
+        return _log_prob(self, *self._read_items(indices))
 
     def importance_weights(self, indices: Any, beta: Array | float, over: str = "batch") -> Array:
         """`p ** -beta` for drawn indices, divided by the largest in the "batch" or the "buffer".
@@ -134,13 +134,17 @@ class SumTree:
         """
         if over not in ("batch", "buffer"):
             raise ValueError(f'over must be "batch" or "buffer", got {over!r}')
-        return _importance_weights(self, read_indices(indices, "indices"), beta, over)
+        return _importance_weights(self, *self._read_items(indices), beta, over)
+
+    def _read_items(self, indices: Any) -> tuple[AnyArray, Items]:
+        places = read_indices(indices, "indices")
+        return places, _priority_layers.read(self._layers, places)
 
     def _read_update(
         self, indices: Any, new_weights: Any, where: Any, check: Check
     ) -> tuple[Array, Items]:
         """Checked before the tree is touched. Guarding the tree itself would cost O(n)."""
-        places, values = read_indices(indices, "indices"), read_reals(new_weights, "weights")
+        (places, old), values = self._read_items(indices), read_reals(new_weights, "weights")
         mask = read_where(where, places.shape)
 
         def locate(fault: Fault) -> str:
@@ -148,7 +152,9 @@ class SumTree:
                 return locate_index(indices, self.size, mask)
             return Weights(values if mask is None else np.where(mask, values, 0)).locate(fault)
 
-        outcome = _as_update(places, Scaled(*read_unscaled(values)), mask, self.size, self.alpha)
+        outcome = _as_update(
+            places, old, Scaled(*read_unscaled(values)), mask, self.size, self.alpha
+        )
         return enforce("SumTree.update", outcome, check, locate, takes_where=True)
 
 
@@ -161,7 +167,7 @@ def _build(weights: Scaled, alpha: float) -> tuple[SumTree, Report]:
 
 @compiled("size", "alpha")
 def _as_update(
-    indices: Array, weights: Scaled, where: Array | None, size: int, alpha: float
+    indices: Array, old: Items, weights: Scaled, where: Array | None, size: int, alpha: float
 ) -> tuple[tuple[Array, Items], Report]:
     items, faults = _priority_layers.as_items(weights, alpha)
     if jnp.broadcast_shapes(indices.shape, faults.shape) != indices.shape:
@@ -172,7 +178,8 @@ def _as_update(
     report = worst(only_where(where, faults), preposition="at position")
     mantissa = jnp.where(report.is_clean, items.masses.mantissa, np.nan)
     items = items._replace(masses=items.masses._replace(mantissa=mantissa))
-    update = _priority_layers.skip(indices.clip(0, size - 1), where), items
+    places = _priority_layers.after_reading(old, indices.clip(0, size - 1))
+    update = _priority_layers.skip(places, where), items
     return jax.tree.map(lambda part: jnp.broadcast_to(part, indices.shape).ravel(), update), report
 
 
@@ -209,10 +216,10 @@ def _max(tree: SumTree) -> Array:
     return jnp.where(is_bad, np.nan, _priority_layers.largest_priority(tree._layers))
 
 
-@compiled()
-def _get(tree: SumTree, indices: Array) -> Array:
-    is_bad = jnp.isnan(pick(tree._layers.sums[0].mantissa, indices)) | ~in_range(indices, tree.size)
-    return jnp.where(is_bad, np.nan, pick(tree._layers.priorities, indices))
+@compiled("size")
+def _get(indices: Array, items: Items, size: int) -> Array:
+    is_bad = jnp.isnan(items.masses.mantissa) | ~in_range(indices, size)
+    return jnp.where(is_bad, np.nan, items.priorities)
 
 
 def _log_share(tree: SumTree, mass: Scaled) -> Array:
@@ -222,14 +229,15 @@ def _log_share(tree: SumTree, mass: Scaled) -> Array:
 
 
 @compiled()
-def _log_prob(tree: SumTree, indices: Array) -> Array:
-    masses = Scaled(*(pick(part, indices) for part in tree._layers.sums[0]))
-    return jnp.where(in_range(indices, tree.size), _log_share(tree, masses), np.nan)
+def _log_prob(tree: SumTree, indices: Array, items: Items) -> Array:
+    return jnp.where(in_range(indices, tree.size), _log_share(tree, items.masses), np.nan)
 
 
 @compiled("over")
-def _importance_weights(tree: SumTree, indices: Array, beta: Array, over: str) -> Array:
-    log_probs = _log_prob(tree, indices)
+def _importance_weights(
+    tree: SumTree, indices: Array, items: Items, beta: Array, over: str
+) -> Array:
+    log_probs = _log_prob(tree, indices, items)
     rarest = log_probs.min(initial=0, where=log_probs > -np.inf)
     if over == "buffer":  # the batch still counts, so that rounding lifts no weight above one
         rarest = jnp.minimum(rarest, _log_share(tree, _priority_layers.lightest_mass(tree._layers)))

@@ -169,3 +169,38 @@ def test_input_is_read_as_in_the_core():
     assert tc.estimators.average(torch.tensor([0.5, 0.5]), [1.0, 3.0]) == 2
     with pytest.raises(TypeError, match="masked array"):
         tc.multinomial(np.ma.array([1, 2], mask=[0, 1]), 1)
+
+
+def test_a_number_as_the_baseline_is_subtracted():
+    logits = SLOPES.clone().requires_grad_()
+    subset, costs = tc.without_replacement(2, logits=logits), torch.tensor([101.0, 98])
+    gradients = [
+        torch.autograd.grad(
+            tc.estimators.priority(subset, f, baseline=b), logits, retain_graph=True
+        )
+        for f, b in [(costs, 100.0), (costs, torch.tensor(100)), (costs - 100, False)]
+    ]
+    np.testing.assert_allclose(gradients[:2], [gradients[2]] * 2, rtol=1e-5)
+    assert tc.estimators.weights(tc.with_replacement(4, logits=logits)).tolist() == [0.25] * 4
+
+
+def test_huge_integer_logits_keep_their_gaps():
+    support = tc.whole_support(logits=torch.tensor([0, 0, 30]) + 2**60)
+    np.testing.assert_allclose(support.log_probs, [-30, -30, 0], atol=1e-6)
+
+
+def test_a_search_drops_dead_ends_and_stops_when_all_have_ended():
+    maze = torch.tensor([[-np.inf, 1, 0.5, -np.inf], [-np.inf] * 4, [-np.inf] * 3 + [0], [0] * 4])
+    bias, calls = torch.zeros(4, requires_grad=True), []
+
+    def step(state, tokens, index):
+        calls.append(index)
+        return maze[tokens] + bias, state
+
+    beam = tc.beam_search(2, step, None, 200, end_token=3)
+    assert calls == [0, 1] and beam.mask.tolist() == [True, False]
+    assert beam.values[0].tolist() == [2] + [3] * 199
+    chance = 1 / (1 + np.exp(0.5))
+    np.testing.assert_allclose(beam.log_probs.detach(), [np.log(chance), -np.inf], rtol=1e-6)
+    (gradient,) = torch.autograd.grad(beam.log_probs[0], bias)
+    np.testing.assert_allclose(gradient, [0, chance - 1, 1 - chance, 0], atol=1e-6)

@@ -63,3 +63,21 @@ def test_a_killed_ddp_job_resumes_on_another_number_of_ranks(tmp_path):
     # 160 items are left at the checkpoint, which three ranks pad to 162.
     first, second = list(unbroken), list(unbroken)
     assert found == first + second + second[:2]
+
+
+def test_gillespie():
+    printed = run("examples/gillespie.py")
+    (exact, simulated), (error,) = numbers("mean:", printed), numbers(r"\+-", printed)
+    assert abs(simulated - exact) < 5 * error < 0.2
+    assert 30 < numbers("Died out:", printed)[0] < 70
+
+
+def test_prioritized_replay():
+    printed = run("examples/prioritized_replay.py")
+    assert "unbroken one: True" in printed
+    assert numbers("error:", printed)[0] < 0.03
+
+
+def test_blackjax_filter():
+    exact, filtered = numbers("likelihood:", run("examples/blackjax_filter.py"))
+    assert abs(filtered - exact) < 0.5

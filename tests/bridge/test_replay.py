@@ -168,3 +168,28 @@ def test_an_interrupted_update_leaves_the_draws_true_to_the_priorities(monkeypat
         sampler.update([0, 1], [0, 1])
     assert sampler.priorities.tolist() == [0, 1]
     assert list(iterator) == [1] * 999
+
+
+def test_new_items_get_the_largest_priority_and_updates_may_be_masked():
+    sampler = tc.PrioritizedSampler(torch.zeros(4), alpha=0.5, seed=0)
+    assert sampler.max == 0
+    where = torch.tensor([True, True, False, True])
+    sampler.update(torch.tensor([0, 1, -1, 3]), torch.tensor([1, 16, np.nan, 4]), where=where)
+    sampler.update(2, sampler.max)
+    sampler.update([], [], where=[])
+    assert sampler.priorities.tolist() == [1, 16, 16, 4]
+    assert sampler.get(torch.tensor([[3, 0]])).tolist() == [[4, 1]] and sampler.get(3) == 4
+    np.testing.assert_allclose(sampler.importance_weights([1, 3], 1, "buffer"), [0.25, 0.5], 1e-6)
+    with pytest.raises(IndexError, match="got -1"):
+        sampler.get([-1])
+    assert tc.PrioritizedSampler([1e-300, 3e-300], seed=0).max == 3e-300
+
+
+def test_turning_the_cores_checks_off_leaves_torchs_on():
+    sampler = tc.PrioritizedSampler([1, 2], seed=0)
+    with js.checks(False):
+        with pytest.raises(ValueError, match="NaN"):
+            sampler.update([0], [np.nan])
+        with pytest.raises(ValueError, match="all zero"):
+            tc.multinomial(torch.zeros(2**15), 1)
+    assert sampler.priorities.tolist() == [1, 2]

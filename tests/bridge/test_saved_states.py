@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 
@@ -53,10 +54,13 @@ SEEDINGS = {
         torch.logspace(-44, 0, 20), 20, False, seed=0
     ),
     "repeat": lambda: tc.RandomSampler(range(53), seed=0),
+    "class batches": lambda: tc.BalancedBatchSampler(np.arange(3000) % 151, 8, 3, seed=0),
+    "ties": lambda: tc.WeightedRandomSampler(np.ones(100_000), 100_000, False, seed=0),
 }
+FILES = "states_v1_seeding.json", "states_v1_orders.json", "states_v2.json", "states_v3.json"
 
 
-@pytest.mark.parametrize("file", ["states_v1_seeding.json", "states_v2.json"])
+@pytest.mark.parametrize("file", FILES)
 def test_every_way_of_seeding_goes_on_with_the_same_items(file):
     for name, saved in json.loads((ROOT / "tests/data" / file).read_text()).items():
         iterator = iter(SEEDINGS[name]())
@@ -69,3 +73,17 @@ def test_the_epochs_run_on_after_a_version_1_state():
     sampler = SAMPLERS["shuffled"]()
     iter(sampler).load_state_dict(SAVED["shuffled"]["state"])
     assert [list(sampler), list(sampler)] == [order(SAMPLERS["shuffled"], e) for e in (3, 4)]
+
+
+@pytest.mark.parametrize("name", ["class batches", "ties"])
+def test_an_earlier_order_lasts_to_the_end_of_its_pass_and_no_longer(name):
+    """The state of "ties" was saved between two items that now come the other way round."""
+    saved = json.loads((ROOT / "tests/data/states_v1_orders.json").read_text())[name]
+    first = iter(SEEDINGS[name]())
+    first.load_state_dict(saved["state"])
+    sampler = SEEDINGS[name]()
+    second = iter(sampler)
+    second.load_state_dict(first.state_dict())
+    rest = list(second)
+    assert rest[:3] == saved["next"] != order(SEEDINGS[name])[-len(rest) :][:3]
+    assert list(sampler) == order(SEEDINGS[name], 1)
