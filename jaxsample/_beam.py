@@ -1,6 +1,5 @@
 """Distinct, best or independent sequences from an autoregressive step function."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.tree_util import Partial
 
-from jaxsample import _bits, _frontier, _tree
+from jaxsample import _bits, _frontier, _models, _tree
 from jaxsample._bits import Purpose
 from jaxsample._checks import Check, enforce
 from jaxsample._faults import Report, worst
@@ -53,8 +51,9 @@ def stochastic_beam_search(
         step: A pure function `(state, previous_token, index) -> (logits, state)` for one
             sequence. A logit of `-inf` masks a token. For vocabularies of different sizes, give
             a list with one function for each step. A prefix whose logits are all `-inf` is
-            dropped. In an eager call, a new function, an object or a method compiles again: use
-            `jax.jit` around the call, or pass the parameters in a `jax.tree_util.Partial`.
+            dropped. As under `jax.jit`, a function is traced once, so pass parameters that
+            change in a `jax.tree_util.Partial`. An object or a bound method is traced anew in
+            each call.
         state: Any pytree of arrays, for one sequence.
         num_steps: The length of the sequences.
         start_token: The `previous_token` of the first step.
@@ -171,22 +170,6 @@ def _read_token(value: Any) -> Any:
     return token.astype(np.int32)
 
 
-def _as_pytree(step: Any) -> Any:
-    if all(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves(step)):
-        return step
-    # An object or a bound method may have changed since it was traced, so it gets a new identity.
-    is_function = inspect.isfunction(step) or isinstance(step, jax.stages.Wrapped)
-    return Partial(step if is_function else lambda *arguments: step(*arguments))
-
-
-def _is_made_on_the_fly(step: Any) -> bool:
-    """Whether the next call may well bring another function, such as a closure or a lambda."""
-    if not isinstance(step, Partial):
-        return False
-    is_local = "<" in getattr(step.func, "__qualname__", "<")  # as in <locals> and <lambda>
-    return is_local or isinstance(step.func, jax.stages.Wrapped)
-
-
 def _search(
     key: Any,
     k: int,
@@ -200,27 +183,27 @@ def _search(
 ) -> Any:
     if not callable(step) and len(step) != num_steps:
         raise ValueError(f"got {len(step)} step functions for {num_steps} steps")
-    steps = [_as_pytree(function) for function in ([step] if callable(step) else step)]
-    sizes, token = read_search(k, num_steps, end_token), _read_token(start_token)
-    run: Callable[..., Any] = _run_cached
-    if any(map(_is_made_on_the_fly, steps)):
-        # The cache of a shared `jit` would keep these functions, and their code, for ever.
-        run = _run
-        if not is_staging():  # only the model compiles, and its code is freed with it
-            steps = [_with_own_jit(function) for function in steps]
-            steps *= num_steps // len(steps)
-    return enforce(_NAMES[method], run(key, steps, state, token, *sizes, method), check)
+    k, num_steps, end_token = read_search(k, num_steps, end_token)
+    arrays = key, state, _read_token(start_token)
+    settings: tuple[Any, ...] = k, num_steps, end_token, method
+    if callable(step) and _models.is_pure(step):
+        outcome = _models.call_compiled(_run_one_step_function, step, arrays, settings)
+    elif is_staging():
+        outcome = _run([step] if callable(step) else list(step), *arrays, *settings)
+    else:  # only the model compiles, and the loop is Python's
+        given = [step] if callable(step) else step
+        steps = list(map(_models.with_own_jit, given)) * (num_steps // len(given))
+        outcome = _run(steps, *arrays, *settings)
+    return enforce(_NAMES[method], outcome, check)
 
 
-def _with_own_jit(step: Any) -> Any:
-    if not isinstance(step, Partial):
-        return step
-    return Partial(jax.jit(step.func), *step.args, **step.keywords)
+def _run_one_step_function(step: Step, *arguments: Any) -> tuple[Any, Report]:
+    return _run([step], *arguments)
 
 
 def _run(
-    key: Array,
     steps: list[Step],
+    key: Array,
     state: Any,
     start_token: Array,
     k: int,
@@ -265,9 +248,6 @@ def _run(
                 break
         moves = jax.tree.map(lambda *parts: jnp.stack(parts), *each)
     return _frontier.conclude(carry[0], moves, method)
-
-
-_run_cached = jax.jit(_run, static_argnames=("k", "num_steps", "end_token", "method"))
 
 
 def _vary_over_all_shards(carry: Any, body: Callable[[Any], Any]) -> Any:

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jaxsample import _bits, _tree, _urn
 from jaxsample._across_shards import Shard, on_each_shard
-from jaxsample._checks import Check, enforce
+from jaxsample._checks import Check, enforce, unless_given
 from jaxsample._export import planned_size
 from jaxsample._faults import Report, worst
 from jaxsample._inputs import Shape, only_where, read_shape, read_where
@@ -56,7 +56,7 @@ def categorical(
     shape, mask = read_shape(sample_shape, "sample_shape"), read_where(where, rows.batch_shape)
     locate = functools.partial(rows.locate, rows=mask)
     outcome = draw_from_any_layout(key, rows, shape, mask, axis_name)
-    return enforce("categorical", outcome, check, locate, takes_where=True)
+    return enforce("categorical", outcome, check, locate, unless_given(where))
 
 
 def draw_from_any_layout(

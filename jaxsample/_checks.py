@@ -47,12 +47,12 @@ def enforce(
     outcome: tuple[T, Report],
     check: Check,
     locate: Locate | None = None,
-    takes_where: bool = False,
+    skips_with: str = "a traced check=",
 ) -> T:
     """Return the result in `(result, report)` of the public function `name`, or raise its fault.
 
     `locate` says where a fault lies, more closely than the report does. It runs on the host, and
-    only after a concrete failure.
+    only after a concrete failure. `skips_with` is the argument that would skip unused lanes.
     """
     result, report = outcome
     if check is not True and np.shape(check):
@@ -63,29 +63,37 @@ def enforce(
     if is_conditional:
         report = dataclasses.replace(report, packed=jnp.where(check, report.packed, 0))
     if isinstance(report.packed, jax.core.Tracer):
-        return _guard(result, report, name, takes_where)
+        return _guard(result, report, name, skips_with)
     if np.asarray(report.packed):
         fault, place = report.read()
-        advice = _advice(fault, takes_where, is_in_lane=False)
+        advice = _advice(fault, skips_with, is_in_lane=False)
         raise ValueError(MESSAGES[fault] + (locate(fault) if locate else place) + advice)
     return result
 
 
-def _advice(fault: Fault, takes_where: bool, is_in_lane: bool) -> str:
-    if takes_where and (is_in_lane or fault in (Fault.ZERO_WEIGHTS, Fault.MASKED_LOGITS)):
-        return ". To skip rows or lanes that are finished or masked out, pass where="
-    return ". To skip lanes that are not in use, pass a traced check=" if is_in_lane else ""
+def _advice(fault: Fault, skips_with: str, is_in_lane: bool) -> str:
+    if fault == Fault.DEAD_END:
+        return ". Keep more beams, or pass check=False and read the mask"
+    is_empty = fault in (Fault.ZERO_WEIGHTS, Fault.MASKED_LOGITS)
+    if skips_with and (is_in_lane or (is_empty and skips_with == "where=")):
+        return f". To skip what is finished or masked out, pass {skips_with}"
+    return ""
 
 
-@jax.jit(static_argnames=("name", "takes_where"))
+def unless_given(where: Any) -> str:
+    """`skips_with` for a function that takes `where`."""
+    return "where=" if where is None else ""
+
+
+@jax.jit(static_argnames=("name", "skips_with"))
 @usual_promotion()
-def _guard(result: T, report: Report, name: str, takes_where: bool) -> T:
+def _guard(result: T, report: Report, name: str, skips_with: str) -> T:
     """Make `result` depend on a call that runs, and raises, only if there is a fault."""
     call = {
         "name": name,
         "shapes": report.shapes,
         "preposition": report.preposition,
-        "takes_where": takes_where,
+        "skips_with": skips_with,
     }
 
     @jax.custom_batching.custom_vmap
@@ -116,41 +124,42 @@ def _zero_or_raise(lanes: Array, call: str) -> Array:
     def fail() -> Array:
         numbers = lax.iota(np.int32, lanes.size).reshape(lanes.shape)
         lane = jnp.where(lanes == packed, numbers, _NO_LANE).min(initial=_NO_LANE)
-        found = jnp.stack([packed, lax.pmin(lane, shard_axes) if shard_axes else lane])
-        raiser = _raise if shared_mesh(found) is None else _over_the_mesh.bind
-        return raiser(found, call=call)[0]
+        lane = lax.pmin(lane, shard_axes) if shard_axes else lane
+        raiser = _raise if shared_mesh(packed) is None else _over_the_mesh.bind
+        return raiser(packed, lane, call=call)
 
     return lax.cond(packed != 0, fail, lambda: packed)
 
 
-def _raise_over_the_mesh(found: Array, call: str) -> Array:
+def _raise_over_the_mesh(packed: Array, lane: Array, call: str) -> Array:
     """Outside `shard_map`, a callback runs on the first device alone."""
-    mesh: Any = shared_mesh(found)
+    mesh: Any = shared_mesh(packed)
     axes, whole = {*mesh.auto_axes, *mesh.explicit_axes}, jax.sharding.PartitionSpec()
     on_each = functools.partial(_raise, call=call)
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.shard_map(on_each, in_specs=whole, out_specs=whole, axis_names=axes)(found)
+        mapped = jax.shard_map(on_each, in_specs=whole, out_specs=whole, axis_names=axes)
+        return mapped(packed, lane)
 
 
 # Traced when it is lowered, because until then `vmap` may keep some mesh axes from `shard_map`.
 _over_the_mesh = Primitive("jaxsample_raise")
 _over_the_mesh.def_impl(_raise_over_the_mesh)
-_over_the_mesh.def_abstract_eval(lambda found, call: found)
+_over_the_mesh.def_abstract_eval(lambda packed, lane, call: packed)
 mlir.register_lowering(_over_the_mesh, mlir.lower_fun(_raise_over_the_mesh, False), cacheable=False)
 
 
-def _raise(found: Array, call: str) -> Array:
+def _raise(packed: Array, lane: Array, call: str) -> Array:
     def raise_on_host(found: Array) -> None:
         raise ValueError(_traced_message(np.asarray(found).tolist(), call))
 
     def call_back(found: Array) -> Array:
-        return jax.pure_callback(raise_on_host, jax.ShapeDtypeStruct((2,), np.int32), found)
+        return jax.pure_callback(raise_on_host, jax.ShapeDtypeStruct((), np.int32), found)
 
+    found = jnp.stack([packed, lane])
     if jax.__version_info__ >= (0, 11):
-        return found + call_back(found)
-    return found + lax.platform_dependent(
-        found, cpu=functools.partial(_fail_on_cpu, context=call), default=call_back
-    )
+        return packed + call_back(found)
+    fail = functools.partial(_fail_on_cpu, context=call)
+    return packed + lax.platform_dependent(found, cpu=fail, default=call_back)
 
 
 def _traced_message(found: list[int], call: str) -> str:
@@ -158,7 +167,7 @@ def _traced_message(found: list[int], call: str) -> str:
     fault, place = Report(packed, details["shapes"], details["preposition"]).read()
     lanes = details["lanes"]
     in_lane = describe("in vmap lane", unravel(lane, lanes))
-    advice = _advice(fault, details["takes_where"], bool(lanes))
+    advice = _advice(fault, details["skips_with"], bool(lanes))
     return f"jaxsample.{details['name']}: {MESSAGES[fault]}{place}{in_lane}{advice}"
 
 

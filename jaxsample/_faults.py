@@ -22,6 +22,7 @@ class Fault(enum.IntEnum):
     NONE = 0
     PARTIAL_SUPPORT = enum.auto()
     NOT_DISTINCT = enum.auto()
+    DEAD_DRAW = enum.auto()
     TOO_MANY_DISTINCT = enum.auto()
     TOO_FEW = enum.auto()
     DEAD_END = enum.auto()
@@ -47,9 +48,10 @@ MESSAGES = {
         "log_probs and log_rest do not add up to 1: the values are not distinct, or a search "
         "dropped dead ends"
     ),
+    Fault.DEAD_DRAW: "a draw ran into a dead end, so an estimate would be biased",
     Fault.TOO_MANY_DISTINCT: "there are more distinct values than size",
     Fault.TOO_FEW: "too few non-zero weights to draw without replacement",
-    Fault.DEAD_END: "every beam has reached a dead end: their logits are all -inf",
+    Fault.DEAD_END: "every beam has reached a dead end, where the logits are all -inf",
     Fault.ZERO_WEIGHTS: "weights are all zero",
     Fault.MASKED_LOGITS: "logits are all -inf",
     Fault.NEGATIVE_WEIGHT: "a weight is negative",
@@ -57,7 +59,7 @@ MESSAGES = {
     Fault.INFINITE_LOGIT: "a logit is +inf",
     Fault.NAN_WEIGHT: "a weight is NaN",
     Fault.NAN_LOGIT: "a logit is NaN",
-    Fault.MISMATCHED_DATA: "the data, the lengths and the segments do not belong together",
+    Fault.MISMATCHED_DATA: "data, lengths, starts and segments do not belong together",
     Fault.NO_WINDOW: "no episode can be drawn: each is empty, too short, or has zero weight",
     Fault.LENGTH_RANGE: "an episode's length is out of range",
     Fault.INDEX_RANGE: "an index is out of range",

@@ -76,7 +76,7 @@ def register_failing_call(
 
     def fail(numbers: Array, context: str) -> Array:
         register()
-        result = jax.ShapeDtypeStruct(numbers.shape, numbers.dtype)
+        result = jax.ShapeDtypeStruct((), numbers.dtype)
         return jax.ffi.ffi_call(name, result)(numbers, context=context)
 
     return fail

@@ -33,7 +33,7 @@ class Frontier(NamedTuple):
     scores: TwoWords  # [k], by which beams are ranked
     has_ended: Array  # [k]
     log_rest: Array
-    threshold: Array
+    threshold: TwoWords  # the best score that was pruned
     fault: Array  # the first one
     faulty_step: Array
 
@@ -64,7 +64,8 @@ def begin(key: Array, k: int, method: Method) -> Frontier:
     scores = TwoWords(zeros - jnp.log(_bits.exponential(high, low)), zeros).where(live)
     nothing, no_fault = jnp.float32(-np.inf), jnp.int32(0)
     log_probs = TwoWords(zeros, zeros).where(live)
-    return Frontier(log_probs, scores, jnp.zeros(k, bool), nothing, nothing, no_fault, no_fault)
+    threshold = TwoWords(nothing, jnp.float32(0))
+    return Frontier(log_probs, scores, jnp.zeros(k, bool), nothing, threshold, no_fault, no_fault)
 
 
 @compiled("end_token", "method")
@@ -147,8 +148,17 @@ def _children(
 def _add_times(first: TwoWords, second: TwoWords) -> TwoWords:
     """The score of the sum of two scores' times: `-logaddexp(-first, -second)`."""
     gap = first.minus(second)
-    later = TwoWords(*(jnp.where(gap <= 0, a, b) for a, b in zip(first, second, strict=True)))
-    return later.tidy(-jnp.log1p(jnp.exp(-abs(gap))))
+    return _either(gap <= 0, first, second).tidy(-jnp.log1p(jnp.exp(-abs(gap))))
+
+
+def _either(condition: Array, first: TwoWords, second: TwoWords) -> TwoWords:
+    return TwoWords(*(jnp.where(condition, a, b) for a, b in zip(first, second, strict=True)))
+
+
+def _reaches(scores: TwoWords, threshold: TwoWords) -> Array:
+    """`scores >= threshold`, as `_best_first` ranks them."""
+    wins_a_tie = (scores.rounded >= _DEEP) | (scores.remainder >= threshold.remainder)
+    return jnp.where(scores[0] == threshold[0], wins_a_tie, scores[0] > threshold[0])
 
 
 def _best_first(scores: TwoWords, count: int) -> Array:
@@ -174,19 +184,20 @@ def _keep_best(
     is_live = scores.rounded[:k] > -np.inf
     if method == "stochastic":
         # A dead end frees a slot. Filling it from behind a pruned prefix would bias the sample.
-        is_live &= scores.rounded[:k] >= frontier.threshold
+        is_live &= _reaches(scores, frontier.threshold)[:k]
     best = jnp.where(is_live, best[:k], best[0])  # so that the model sees only possible prefixes
     pruned = (
         frontier.log_rest[None],
         frontier.log_probs.rounded + children.log_rest,
         log_probs.rounded.at[best].set(-np.inf),
     )
+    cut = scores.map(lambda x: x[k])
     kept = frontier._replace(
         log_probs=log_probs.map(lambda x: pick(x, best)).where(is_live),
         scores=scores.map(lambda x: x[:k]).where(is_live),
         log_rest=jax.nn.logsumexp(lax.stop_gradient(jnp.concatenate(pruned))),
         # A pruned prefix scores as its best completion, so none of them needs expanding.
-        threshold=jnp.maximum(frontier.threshold, scores.rounded[k]),
+        threshold=_either(_reaches(cut, frontier.threshold), cut, frontier.threshold),
     )
     return kept, Moves(jnp.minimum(best // count, k - 1), pick(children.values.ravel(), best))
 
@@ -203,13 +214,15 @@ def conclude(frontier: Frontier, moves: Moves, method: Method) -> tuple[Any, Rep
     slots = lax.iota(np.int32, len(log_probs))
     last = varying_like(jnp.where(is_live, slots, is_live.argmax().astype(np.int32)), moves)
     _, tokens = lax.scan(step_back, last, moves, reverse=True)
-    bad = frontier.fault != 0
-    values = jnp.where(bad, BAD_INDEX, tokens.T)
-    log_probs = jnp.where(bad, np.nan, log_probs)
+    # A masked beam repeats a live one. An independent draw must not, or it would count twice.
+    is_spoiled = (frontier.fault != 0) | (~is_live[:, None] & (method == "ancestral"))
+    values = jnp.where(is_spoiled, BAD_INDEX, tokens.T)
+    has_bad_logits = (frontier.fault != 0) & (frontier.fault != Fault.DEAD_END)
+    log_probs = jnp.where(has_bad_logits, np.nan, log_probs)
     beam = Beam(values, log_probs, log_probs != -np.inf, frontier.log_rest)
     samples = {
         "plain": beam,
-        "stochastic": Subset(*beam, frontier.threshold),
+        "stochastic": Subset(*beam, frontier.threshold.rounded),
         "ancestral": Draws(*beam[:2]),
     }
     fault = FromRows(frontier.fault, frontier.faulty_step, (len(tokens),))

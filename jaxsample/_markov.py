@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxsample import _bits, _sparse, _tree, _urn
 from jaxsample._bits import Purpose
-from jaxsample._checks import Check, Locate, enforce
+from jaxsample._checks import Check, Locate, enforce, unless_given
 from jaxsample._export import exportable, planned_size
 from jaxsample._faults import Fault, Report, flag, worst
 from jaxsample._inputs import (
@@ -35,7 +35,7 @@ from jaxsample._transition import (
     require_matrix_shape,
 )
 from jaxsample._walks import Table, first_arrivals, walk
-from jaxsample._weights import Weights
+from jaxsample._weights import Weights, is_sound
 
 _MOST_TARGETS_COMPARED = 8  # more are looked up in a table of all the states
 
@@ -61,6 +61,7 @@ class MarkovChain:
 
     _rows: _urn.Urn | _sparse.SparseUrn
     _log_probs: Array | None  # of each entry of a dense matrix
+    _is_sink: Array  # for each row: whether it leads only to its own state
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
     @classmethod
@@ -83,7 +84,7 @@ class MarkovChain:
     ) -> "MarkovChain":
         stays = empty_rows == "stay"
         weights = read_matrix(matrix, logits, deep=True, most=_urn.MAX_SIZE, keeps_empty_rows=stays)
-        outcome = _build_dense(weights, _empty_rows_stay(empty_rows, weights.values.shape))
+        outcome = _build_dense(weights, empty_rows_stay(empty_rows, weights.values.shape))
         return enforce(f"MarkovChain.{name}", outcome, check, _locator(weights.locate))
 
     @classmethod
@@ -92,16 +93,15 @@ class MarkovChain:
     ) -> "MarkovChain":
         """Prepare a SciPy sparse matrix, or a JAX `BCOO` or `BCSR`, of up to 2**29 entries.
 
-        It takes 16 bytes a stored entry and 8 a row. Repeated entries add up.
+        It takes 16 bytes a stored entry and 9 a row. Repeated entries add up.
         """
         if not any(hasattr(matrix, name) for name in ("tocoo", "to_bcoo", "n_sparse")):
             raise TypeError(f"expected a SciPy sparse matrix, BCOO or BCSR, got {type(matrix)}")
         shape = tuple(map(int, matrix.shape))
         require_matrix_shape(shape)
-        edges = _sparse.read_edges(matrix, _empty_rows_stay(empty_rows, shape))
+        edges = _sparse.read_edges(matrix, empty_rows_stay(empty_rows, shape))
         locate = _locator(functools.partial(_sparse.locate, edges, shape[:-1]))
-        outcome = _sparse.build(edges, shape[:-1])
-        return cls(enforce("MarkovChain.from_sparse", outcome, check, locate), None, shape)
+        return enforce("MarkovChain.from_sparse", _build_sparse(edges, shape), check, locate)
 
     def step(
         self,
@@ -120,7 +120,7 @@ class MarkovChain:
         mask = read_where(where, origin.shape)
         locate = functools.partial(locate_origin, self.shape[:-1], states, actions, mask)
         outcome = _step(key, self, origin, mask)
-        return enforce("MarkovChain.step", outcome, check, locate, takes_where=True)
+        return enforce("MarkovChain.step", outcome, check, locate, unless_given(where))
 
     def log_prob(self, states: Any, successors: Any, actions: Any = None) -> Array:
         """The log-probability of each step, differentiable in the matrix or the logits.
@@ -150,7 +150,7 @@ class MarkovChain:
         """The number of steps after which a chain from each of `states` first is in a target.
 
         The paths are those of `simulate` with the same key, but are not kept, and the run stops
-        when every chain has arrived.
+        when every chain has arrived, or is in a state that it cannot leave.
 
         Args:
             key: A PRNG key, typed or raw.
@@ -167,6 +167,7 @@ class MarkovChain:
         if len(self.shape) == 3:
             raise TypeError("hitting_times needs a chain without actions")
         _require_square("hitting_times", self.shape)
+        targets = sorted(targets) if isinstance(targets, set | frozenset) else targets
         size, wanted = self.shape[0], read_array(targets)
         if wanted.ndim > 1 or (wanted.dtype == bool and wanted.shape != (size,)):
             raise ValueError(
@@ -183,12 +184,17 @@ class MarkovChain:
         return enforce("MarkovChain.hitting_times", outcome, check, locate)
 
 
+def _require_one(chain: MarkovChain) -> None:
+    if chain._is_sink.ndim > 1:
+        raise ValueError("this is a batch of chains, as jax.vmap makes: use it under jax.vmap")
+
+
 def _require_square(purpose: str, shape: tuple[int, ...]) -> None:
     if shape[0] != shape[-1]:
         raise ValueError(f"{purpose} needs as many successors as states, got {shape}")
 
 
-def _empty_rows_stay(empty_rows: str, shape: tuple[int, ...]) -> bool:
+def empty_rows_stay(empty_rows: str, shape: tuple[int, ...]) -> bool:
     if empty_rows not in ("raise", "stay"):
         raise ValueError(f'empty_rows must be "raise" or "stay", got {empty_rows!r}')
     if empty_rows == "stay":
@@ -202,25 +208,35 @@ def _locator(locate: Locate) -> Locate:
     return lambda fault: locate(fault) + (advice if fault in empty else "")
 
 
-@compiled("empty_rows_stay")
-def _build_dense(weights: Weights, empty_rows_stay: bool) -> tuple[MarkovChain, Report]:
+@compiled("stays")
+def _build_dense(weights: Weights, stays: bool) -> tuple[MarkovChain, Report]:
     shape = weights.values.shape
-    if empty_rows_stay:
+    state, successor = (lax.broadcasted_iota(np.int32, shape, axis) for axis in (0, len(shape) - 1))
+    if stays:
         is_empty = (_tree.build(weights).total == 0)[..., None]
-        state, successor = (lax.broadcasted_iota(np.int32, shape, a) for a in (0, len(shape) - 1))
-        certain = jnp.array(0 if weights.is_log else 1, weights.values.dtype)
-        values = jnp.where(is_empty & (state == successor), certain, weights.values)
+        certain, never = jnp.array((0, -np.inf) if weights.is_log else (1, 0), weights.values.dtype)
+        values = jnp.where(is_empty, jnp.where(state == successor, certain, never), weights.values)
         weights = dataclasses.replace(weights, values=values)
     rows = jax.tree.map(lambda part: part.reshape(-1, shape[-1]), weights)
     tree = _tree.build(rows)
-    chain = MarkovChain(_urn.build(tree), tree.log_probs(rows), shape)
+    log_probs = tree.log_probs(rows)
+    exits = (log_probs != -np.inf) & (state != successor).reshape(log_probs.shape)
+    is_sink = (exits.astype(np.float32).max(axis=-1) == 0) & is_sound(tree.total)
+    chain = MarkovChain(_urn.build(tree), log_probs, is_sink, shape)
     return chain, worst(tree.faults().reshape(shape[:-1]))
+
+
+@compiled("shape")
+def _build_sparse(edges: _sparse.Edges, shape: tuple[int, ...]) -> tuple[MarkovChain, Report]:
+    urn, report = _sparse.build(edges, shape[:-1])
+    return MarkovChain(urn, None, _sparse.find_sinks(urn, edges, shape), shape), report
 
 
 @compiled()
 def _step(
     key: Array, chain: MarkovChain, origin: Origin, where: Array | None
 ) -> tuple[Array, Report]:
+    _require_one(chain)
     words = _bits.words(_bits.seed_of(key), Purpose.URN, _bits.counters(origin.shape))
     successors = only_where(
         where, Table(chain._rows, chain.shape).advance(origin, words), origin[0]
@@ -230,6 +246,7 @@ def _step(
 
 @compiled()
 def _log_prob(chain: MarkovChain, origin: Origin, successors: Array) -> Array:
+    _require_one(chain)
     rows, inside = origin.row(chain.shape[:-1])
     rows, successors = jnp.broadcast_arrays(rows, successors)
     if isinstance(chain._rows, _sparse.SparseUrn):
@@ -244,6 +261,7 @@ def _log_prob(chain: MarkovChain, origin: Origin, successors: Array) -> Array:
 def _hitting_times(
     key: Array, chain: MarkovChain, states: Array, targets: Array, limit: Array
 ) -> tuple[Array, Report]:
+    _require_one(chain)
     size, faults = chain.shape[0], Origin(states, None).faults(chain.shape)
     if targets.dtype != bool:
         faults.append(flag(~in_range(targets, size), Fault.INDEX_RANGE))
@@ -251,13 +269,15 @@ def _hitting_times(
             marks = jnp.zeros(size, bool).at[targets]
             targets = marks.set(True, mode="drop", wrap_negative_indices=False)
     table = Table(chain._rows, chain.shape)
-    return first_arrivals(table, _bits.seed_of(key), states, targets, limit), worst(*faults)
+    times = first_arrivals(table, chain._is_sink, _bits.seed_of(key), states, targets, limit)
+    return times, worst(*faults)
 
 
 @compiled("num_steps", batch_last=True)
 def _simulate(
     key: Array, chain: MarkovChain, origin: Origin, num_steps: int
 ) -> tuple[Array, Report]:
+    _require_one(chain)
     states, actions = origin
     if actions is not None:
         actions = jnp.broadcast_to(actions, (num_steps, *states.shape))

@@ -137,6 +137,8 @@ def read_rows(weights: Any, logits: Any, most: int = MAX_ITEMS) -> tuple[AnyArra
             f"{name} must have at least 1 and at most {most} categories on the last axis, "
             f"got shape {values.shape}"
         )
+    if isinstance(logits, list) and values.dtype == np.float64 and (values >= 2.0**63).any():
+        values = np.array(logits, object)  # NumPy rounds integers on both sides of 2**63
     if is_log and _is_wide(values) and _are_all_integers(values):
         return -_gaps(values).astype(np.float64), True
     return read_reals(values, name), is_log

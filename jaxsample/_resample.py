@@ -84,8 +84,8 @@ def _resample(
 
 def _as_integers(tree: _tree.Tree) -> Wide:
     """The masses, scaled by a power of two to a total just below 2**62."""
-    _, exponent = jnp.frexp(tree.total)
-    return _wide.from_float(tree.weights.mass(tree.peak) * power_of_two(62 - exponent))
+    _, exponent = Weights(tree.total).split()
+    return _wide.from_float(tree.weights.mass(tree.peak) * power_of_two(61 - exponent))
 
 
 def _times_n(parts: Wide, sums: Wide, n: int, round_up: bool = False) -> tuple[Array, Array, Array]:

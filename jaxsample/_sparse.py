@@ -13,7 +13,7 @@ from jaxsample._bits import Words
 from jaxsample._export import exportable
 from jaxsample._faults import Fault, Report, describe, first_place, worst
 from jaxsample._inputs import MAX_ITEMS, in_range, pick
-from jaxsample._mesh import compiled, usual_promotion
+from jaxsample._mesh import usual_promotion
 from jaxsample._reading import read_ragged
 from jaxsample._rows import vary_as
 from jaxsample._schedule import prefix_sum
@@ -112,12 +112,14 @@ def _with_self_loops(
     else:  # shapes are fixed, so every other row gets padding
         is_used = Weights(values).split()[0] != 0  # unlike a comparison, this sees subnormals
         is_empty = jax.ops.segment_sum(is_used.astype(np.int32), rows, row_count) == 0
+        values = jnp.where(
+            pick(is_empty, rows), jnp.zeros_like(values), values
+        )  # or they would get a gradient
         loops = jnp.where(is_empty, lax.iota(np.int32, row_count), row_count)
     added = loops, loops // math.prod(shape[1:-1]), xp.ones(len(loops), values.dtype)
     return jax.tree.map(lambda *parts: xp.concatenate(parts), (rows, targets, values), added)
 
 
-@compiled("row_shape")
 def build(edges: Edges, row_shape: tuple[int, ...]) -> tuple[SparseUrn, Report]:
     (rows, targets, weights), row_count = edges, math.prod(row_shape)
     degrees = jax.ops.segment_sum(jnp.ones_like(rows), rows, row_count, indices_are_sorted=True)
@@ -138,6 +140,13 @@ def build(edges: Edges, row_shape: tuple[int, ...]) -> tuple[SparseUrn, Report]:
     pool_starts = pick(jnp.pad(ends, (1, 0)), starts)
     urn = SparseUrn(starts, pool_starts, shares, targets, pick(targets, pool))
     return urn, worst(weights.faults(peaks, totals).reshape(row_shape))
+
+
+def find_sinks(urn: SparseUrn, edges: Edges, shape: tuple[int, ...]) -> Array:
+    """For each row, whether it leads only to its own state."""
+    is_exit = (urn.shares > 0) & (urn.targets != edges.rows // math.prod(shape[1:-1]))
+    exits_before = jnp.pad(prefix_sum(is_exit.astype(np.int32)), (1, 0))
+    return (jnp.diff(pick(exits_before, urn.starts)) == 0) & (jnp.diff(urn.pool_starts) > 0)
 
 
 def _run_sums(masses: Array, runs: Array, run_count: int) -> Array:

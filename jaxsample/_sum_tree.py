@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxsample import _bits, _categorical, _priority_draws, _priority_layers, _wide
-from jaxsample._checks import Check, enforce
+from jaxsample._checks import Check, enforce, unless_given
 from jaxsample._export import exportable, planned_size
 from jaxsample._faults import Fault, Report, flag, worst
 from jaxsample._inputs import (
@@ -118,6 +118,7 @@ class SumTree:
 
         With `stratified`, each draw comes from its own equal slice of the total, in order.
         """
+        self._require_one()
         shape = read_shape(sample_shape, "sample_shape")
         outcome = _sample(key, self, shape, read_flag(stratified, "stratified"))
         return enforce("SumTree.sample", outcome, check)
@@ -136,7 +137,12 @@ class SumTree:
             raise ValueError(f'over must be "batch" or "buffer", got {over!r}')
         return _importance_weights(self, *self._read_items(indices), beta, over)
 
+    def _require_one(self) -> None:
+        if self._layers.priorities.ndim > 1:
+            raise ValueError("this is a batch of trees, as jax.vmap makes: use it under jax.vmap")
+
     def _read_items(self, indices: Any) -> tuple[AnyArray, Items]:
+        self._require_one()
         places = read_indices(indices, "indices")
         return places, _priority_layers.read(self._layers, places)
 
@@ -155,7 +161,7 @@ class SumTree:
         outcome = _as_update(
             places, old, Scaled(*read_unscaled(values)), mask, self.size, self.alpha
         )
-        return enforce("SumTree.update", outcome, check, locate, takes_where=True)
+        return enforce("SumTree.update", outcome, check, locate, unless_given(where))
 
 
 @compiled("alpha")

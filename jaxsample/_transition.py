@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxsample import _bits, _tree, _urn
 from jaxsample._bits import Seed
-from jaxsample._checks import Check, enforce
+from jaxsample._checks import Check, enforce, unless_given
 from jaxsample._export import planned_size
 from jaxsample._faults import BAD_INDEX, Fault, FromRows, Report, flag, worst
 from jaxsample._inputs import (
@@ -63,7 +63,7 @@ def transition(
     mask = read_where(where, origin.shape)
     locate = functools.partial(locate_fault, weights, states, actions, mask)
     outcome = _transition(key, weights, origin, mask)
-    return enforce("transition", outcome, check, locate, takes_where=True)
+    return enforce("transition", outcome, check, locate, unless_given(where))
 
 
 class Origin(NamedTuple):
@@ -97,9 +97,18 @@ class Origin(NamedTuple):
 def read_matrix(matrix: Any = None, logits: Any = None, **options: Any) -> Weights:
     if hasattr(matrix, "todense"):
         raise TypeError("matrix is sparse: use MarkovChain.from_sparse")
+    require_aligned(logits if matrix is None else matrix)
     weights = read_weights(matrix, logits, **options)
     require_matrix_shape(weights.values.shape)
     return weights
+
+
+def require_aligned(matrix: Any) -> None:
+    """States are positions, so a data frame must list them in one order on both axes."""
+    if hasattr(matrix, "columns") and hasattr(matrix, "index"):
+        rows, columns = list(matrix.index), list(matrix.columns)
+        if rows != columns and set(rows) == set(columns):
+            raise ValueError("the columns are not in the rows' order: pass matrix[matrix.index]")
 
 
 def require_matrix_shape(shape: tuple[int, ...]) -> None:

@@ -27,6 +27,8 @@ class TwoWords(NamedTuple):
 
     def plus(self, other: "TwoWords") -> "TwoWords":
         total, lost = two_sum(self.rounded, other.rounded)
+        # The error of adding two masks such as -1e30 would swamp all else that the remainder holds.
+        lost = jnp.where(jnp.minimum(abs(self.rounded), abs(other.rounded)) > 2.0**30, 0, lost)
         return TwoWords(total, lost + (self.remainder + other.remainder))
 
     def minus(self, other: "TwoWords") -> Array:

@@ -27,7 +27,7 @@ _LONG = 2**18
 _PIECE = 512
 _RUN_UP = 96  # dense random rows fail to meet in this many steps about once in 1e8
 _STRETCH = 256
-_BAD, _NOT_YET = np.uint32(2**32 - 2), np.uint32(2**32 - 1)  # as times of arrival
+_BAD, _NEVER, _NOT_YET = np.arange(2**32 - 3, 2**32, dtype=np.uint32)  # as times of arrival
 
 
 @jax.tree_util.register_dataclass
@@ -57,19 +57,28 @@ def _are_few(states: Array, lanes: int) -> bool:
     return 0 < planned_size(states.shape) * lanes < _FEW_CHAINS
 
 
-def first_arrivals(table: Table, seed: Seed, states: Array, targets: Array, limit: Array) -> Array:
+def first_arrivals(
+    table: Table, is_sink: Array, seed: Seed, states: Array, targets: Array, limit: Array
+) -> Array:
     """The first step at which `walk`'s path is among the targets, or `limit + 1`."""
-    return lane_aware(_first_arrivals)(lax.stop_gradient(table), seed, states, targets, limit)
+    search = lane_aware(_first_arrivals)
+    return search(lax.stop_gradient(table), is_sink, seed, states, targets, limit)
 
 
 def _first_arrivals(
-    lanes: int, table: Table, seed: Seed, states: Array, targets: Array, limit: Array
+    lanes: int,
+    table: Table,
+    is_sink: Array,
+    seed: Seed,
+    states: Array,
+    targets: Array,
+    limit: Array,
 ) -> Array:
     # A few chains are walked a stretch at a time, or the loop itself would take longest.
     stretch = _STRETCH if _are_few(states, lanes) else 1
 
     def arrival(path: Array, steps: Array) -> Array:
-        """Bad states end a chain too."""
+        """A bad state or a sink ends a chain too."""
         if targets.dtype == bool:
             has_arrived = pick(targets, path)
         else:
@@ -77,7 +86,8 @@ def _first_arrivals(
         times = jnp.where(has_arrived, jnp.expand_dims(steps, range(1, path.ndim)), _NOT_YET)
         times = jnp.where(in_range(path, table.shape[0]), times, _NOT_YET)
         first = times[0] if len(times) == 1 else times.min(axis=0)
-        return jnp.where((first == _NOT_YET) & ~in_range(path[-1], table.shape[0]), _BAD, first)
+        last = jnp.where(pick(is_sink, path[-1]), _NEVER, _NOT_YET)
+        return jnp.minimum(first, jnp.where(in_range(path[-1], table.shape[0]), last, _BAD))
 
     def is_running(state: tuple[Array, Array, Array]) -> Array:
         done, _, times = state

@@ -62,7 +62,9 @@ def _wide_terms(name: str, sample: Sample, costs: torch.Tensor, baseline: bool, 
 def _evaluate(name: str, sample: Sample, costs: Any, baseline: Any, check: bool) -> torch.Tensor:
     _rules.require_kind(name, sample)
     costs = as_tensor(costs).to(sample.log_probs.device)
-    costs = costs.to(torch.promote_types(costs.dtype, sample.log_probs.dtype))
+    are_large_integers = not costs.is_floating_point() and (costs.double().abs() > 2**24).any()
+    floats = torch.float64 if are_large_integers else sample.log_probs.dtype
+    costs = costs.to(torch.promote_types(costs.dtype, floats))
     compute = _wide_terms if costs.dtype == torch.float64 else _terms
     from_others, given = _rules.read_baseline(baseline, sample)
     advantages = costs if given is None else costs - as_tensor(given).to(costs)[..., None]

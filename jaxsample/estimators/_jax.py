@@ -17,7 +17,7 @@ from jaxsample.estimators._rules import Sample
 def evaluate(name: str, sample: Sample, costs: Any, baseline: Any, check: Check) -> Array:
     _rules.require_kind(name, sample)
     from_others, given = _rules.read_baseline(baseline, sample)
-    given = None if given is None else read_narrowed(given, "baseline")[0]
+    given = None if given is None else read_narrowed(given, "baseline")
     outcome = _surrogate(name, sample, *read_narrowed(costs, "costs"), given, from_others)
     return enforce(f"estimators.{name}", outcome, check)
 
@@ -28,17 +28,24 @@ def _surrogate(
     sample: Sample,
     costs: Array,
     residuals: Array | None,
-    baseline: Array | None,
+    baseline: tuple[Array, Array | None] | None,
     from_others: bool,
 ) -> tuple[Array, Report]:
     def terms(costs: Array) -> tuple[_rules.Terms, Report]:
         return _rules.terms(name, sample, costs, from_others)
 
-    costs = costs.astype(jnp.result_type(costs, sample.log_probs))
-    advantages = costs if baseline is None else costs - baseline[..., None]
+    dtype = jnp.result_type(costs, sample.log_probs)
+    advantages = costs.astype(dtype)
+    if costs.dtype.kind in "iu" and costs.dtype.itemsize >= 4:  # too many bits for one float
+        advantages, residuals = (costs - costs % 256).astype(dtype), (costs % 256).astype(dtype)
+    costs = costs.astype(dtype)
+    if baseline is not None:
+        advantages -= baseline[0][..., None]
+        if baseline[1] is not None:
+            advantages -= baseline[1][..., None]
     if residuals is None:
         (weights, coefficients), report = terms(advantages)
-    else:  # coefficients are linear in the costs, so large float64 ones keep their differences
+    else:  # coefficients are linear in the costs, so large ones can keep their differences
         both = jax.vmap(terms, out_axes=((None, 0), None))(jnp.stack([advantages, residuals]))
         (weights, coefficients), report = both
         coefficients = coefficients.sum(axis=0)

@@ -55,7 +55,8 @@ def _sum_and_sample(subset: Subset, costs: Array) -> Terms:
 def _leave_one_out(draws: Draws, costs: Array) -> Terms:
     k = len(costs)
     centred = costs - costs[0]  # so that the mean of large costs does not round their differences
-    return jnp.full_like(costs, 1 / k), (centred - centred.mean()) / max(k - 1, 1)
+    weights = jnp.where(mask_of(draws).all(), jnp.full_like(costs, 1 / k), np.nan)
+    return weights, (centred - centred.mean()) / max(k - 1, 1)
 
 
 def _exact(sample: Subset | Beam, costs: Array) -> Terms:
@@ -120,7 +121,7 @@ def terms(name: str, sample: Sample, costs: Array, baseline: bool) -> tuple[Term
 
 def _fault(name: str, sample: Sample) -> Report:
     if isinstance(sample, Draws):
-        return worst(jnp.int32(0))
+        return worst(flag(~mask_of(sample).all(axis=-1), Fault.DEAD_DRAW))
     total = jnp.exp(sample.log_probs).sum(axis=-1) + jnp.exp(sample.log_rest)
     faults = [flag(~(abs(total - 1) < _MASS_TOLERANCE), Fault.NOT_DISTINCT)]
     if name == "exact":

@@ -50,7 +50,10 @@ class Estimators:
         return self._evaluate("sum_and_sample", subset, costs, False, check)
 
     def leave_one_out(self, draws: Draws, costs: Any) -> Any:
-        """REINFORCE on independent draws, with the others' mean cost as a baseline. Unbiased."""
+        """REINFORCE on independent draws, with the others' mean cost as a baseline. Unbiased.
+
+        Draws with a dead end among them give NaN.
+        """
         return self._evaluate("leave_one_out", draws, costs, True, False)
 
     def exact(self, sample: Subset | Beam, costs: Any, *, check: Check = True) -> Any:

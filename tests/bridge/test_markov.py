@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
+from torch.autograd import forward_ad
 from torch.utils import data
 
 import torch_compat as tc
@@ -122,3 +123,23 @@ def test_log_prob_is_differentiable_beside_sinks_and_impossible_steps(name):
     expected = np.zeros((4, 4))
     expected[0] = np.array([0, 1, 0, 0]) - 0.25
     np.testing.assert_allclose(counts.grad, expected * (COUNTS > 0 if name == "coo" else 1), 1e-6)
+
+
+def test_a_chain_that_is_being_fitted():
+    logits = torch.zeros(3, 3, requires_grad=True)
+    chain = tc.MarkovChain.from_logits(logits)
+    with torch.no_grad():
+        logits[:, 0] = 99
+    assert_follows(chain.step(torch.zeros(9000, dtype=torch.int64)), [1, 1, 1])
+    with pytest.raises(RuntimeError, match="inplace"):
+        chain.log_prob(0, 1).backward()
+    with pytest.raises(tc.SamplingError, match="negative"):
+        tc.MarkovChain.from_matrix(logits - 1)
+    empty = torch.zeros(3, 3).to_sparse().requires_grad_()
+    assert tc.MarkovChain.from_sparse(empty, empty_rows="stay").log_prob(1, 1) == 0
+
+
+def test_forward_mode_needs_no_requires_grad():
+    with forward_ad.dual_level():
+        chain = tc.MarkovChain.from_logits(forward_ad.make_dual(torch.zeros(2, 2), torch.eye(2)))
+        assert forward_ad.unpack_dual(chain.log_prob(0, [0, 1])).tangent.tolist() == [0.5, -0.5]

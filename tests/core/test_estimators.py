@@ -347,3 +347,17 @@ def test_large_float64_costs_keep_their_differences(draw, name):
     np.testing.assert_allclose(estimators.average(jnp.ones(3) / 3, 2e7 + small), 2e7, rtol=1e-6)
     with pytest.raises(ValueError, match="too large for float32"):
         estimate(SLOPES, 1e300 * small)
+
+
+@pytest.mark.parametrize(
+    ("offset", "costs"), [(20_000_001.0, np.array([1.0, 2])), (2**30, jnp.int32([1, 2]))]
+)
+def test_large_costs_and_baselines_keep_their_differences(offset, costs):
+    def gradient(offset):
+        def estimate(logits):
+            subset = js.without_replacement(KEY, 2, logits=logits)
+            return estimators.unordered_set(subset, costs + offset, baseline=offset)
+
+        return jax.grad(estimate)(jnp.zeros(3))
+
+    np.testing.assert_allclose(gradient(offset), gradient(0), atol=1e-6)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 from jax.experimental.sparse import BCOO
@@ -76,8 +77,7 @@ def test_sinks_and_impossible_steps_give_finite_gradients():
     expected = np.zeros((4, 4))
     expected[0] = np.array([0, 1, 0, 0]) - 1 / 4
     gradient = jax.grad(likelihood)(jnp.float32(COUNTS))
-    np.testing.assert_allclose(gradient[jnp.array([0, 2, 3])], expected[[0, 2, 3]], atol=1e-6)
-    assert np.isfinite(gradient).all()
+    np.testing.assert_allclose(gradient, expected, atol=1e-6)
 
 
 def ring(size):
@@ -110,3 +110,20 @@ def test_bad_targets_and_states():
     with pytest.raises(ValueError, match="4 booleans"):
         ring(4).hitting_times(KEY, 0, [True, False], 9)
     assert ring(4).hitting_times(KEY, [1, 7], 1, 9, check=False).tolist() == [0, 2**31 - 1]
+
+
+@each_builder
+def test_a_run_ends_when_the_other_chains_are_in_sinks(build):
+    chain = build(np.array([[0, 1, 1], [0, 0, 0], [0, 0, 5]]), empty_rows="stay")
+    for count in 9, 900:
+        times = chain.hitting_times(KEY, np.zeros(count, int), {1}, 2**31 - 3)
+        assert set(times.tolist()) == {1, 2**31 - 2}
+
+
+def test_a_frame_whose_axes_disagree_and_a_batch_of_chains():
+    frame = pd.DataFrame({"a": {"b": 1}, "b": {"a": 1}}).fillna(0)
+    with pytest.raises(ValueError, match="rows' order"):
+        js.MarkovChain.from_matrix(frame)
+    assert js.transition(KEY, frame[frame.index], 0) == 1
+    with pytest.raises(ValueError, match="batch of chains"):
+        jax.vmap(js.MarkovChain.from_matrix)(jnp.ones((2, 3, 3))).log_prob(0, 1)

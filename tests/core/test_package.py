@@ -8,7 +8,7 @@ from tests.programs import ROOT, run_code
 
 # A module may import only from its own line or the lines above.
 LAYERS = [
-    "_export _mesh _native _two_words",
+    "_export _mesh _models _native _two_words",
     "_checks _faults _ffi_error",
     "_bits _inputs",
     "_rows _schedule _weights _wide",

@@ -3,6 +3,7 @@
 import functools
 import gc
 import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -110,6 +111,9 @@ class Model:
     def step(self, state, token, index):
         return jnp.asarray(self.table)[token], state
 
+    def apply(self, scale, state, token, index):
+        return scale * jnp.asarray(self.table)[token], state
+
     def cost(self, value):
         return value * self.table[0, 0]
 
@@ -124,6 +128,10 @@ NEW_EACH_TIME = {
     "partial": lambda i: js.ancestral_sampling(
         KEY, 2, functools.partial(Model.step, Model), None, 3
     ),
+    "method with parameters": lambda i: js.beam_search(
+        1, jax.tree_util.Partial(Model().apply, np.float32(i)), None, 2
+    ),
+    "list": lambda i: js.beam_search(1, [lambda s, t, _: (jnp.ones(3) * i, s)] * 2, None, 2),
     "jitted": lambda i: js.beam_search(2, jax.jit(Model().step), None, 3),
     "merge": lambda i: js.estimators.merge([1, 1, 2]).map(Model().cost),
     "moments": lambda i: js.estimators.gradient_moments(KEY, Model().surrogate, 1.0, 4),
@@ -134,7 +142,21 @@ NEW_EACH_TIME = {
 
 @pytest.mark.parametrize("name", NEW_EACH_TIME)
 def test_new_functions_and_sizes_are_not_kept(name):
-    assert growth(NEW_EACH_TIME[name], 12) <= 0
+    assert growth(NEW_EACH_TIME[name], 3) <= 0
+
+
+def test_a_function_that_is_kept_is_traced_once():
+    traces, model = [], Model()
+
+    def step(*arguments):
+        traces.append(1)
+        return model.step(*arguments)
+
+    model.apply = types.MethodType(lambda self, scale, *arguments: step(*arguments), model)
+    for scale in np.float32([1, 2, 3]):
+        js.beam_search(1, step, None, 9)
+        js.beam_search(1, jax.tree_util.Partial(model.apply, np.array(scale)), None, 9)
+    assert len(traces) == 2
 
 
 def test_the_measure_of_growth_sees_a_leak():

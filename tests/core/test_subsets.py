@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -227,6 +228,14 @@ def test_joint_values_far_below_the_top_are_equally_likely(mask):
     assert_follows(sequence_codes(subsets.values[:, 1], 2), [0, 1, 1, 0])
 
 
+@pytest.mark.parametrize("mask", [-1e9, -1e15, -1e30])
+def test_sequences_under_three_masks_are_equally_likely(mask):
+    logits = np.tile(np.float32([0, mask]), (6000, 4, 1))
+    last = js.joint_without_replacement(KEY, 12, logits=logits).values[:, 11]
+    assert (last.sum(-1) == 3).all()
+    assert_uniform(last.argmin(-1), 4)
+
+
 def test_sequences_under_a_deep_mask_keep_their_odds():
     logits = np.array([[0, -1e9 + 1], [0, -1e9], [np.log(3), 0]])
     subset = js.joint_without_replacement(KEY, 4, logits=np.tile(logits, (40_000, 1, 1)))
@@ -274,12 +283,16 @@ def test_dead_ends_do_not_bias_what_is_drawn():
     assert (abs(found.mean(0) - WAYS_OUT.ravel()) <= 5 * error).all() and error.max() < 2e-3
     draws = js.ancestral_sampling(KEY, 20_000, *IN_THE_MAZE)
     assert_follows(sequence_codes(draws.values[draws.log_probs > -INF], 3), WAYS_OUT)
-    assert (draws.values[:, 0] != 1).all()
+    assert (draws.values[draws.log_probs == -INF] == 2**31 - 1).all()
+    assert np.isnan(js.estimators.leave_one_out(draws, np.ones(20_000)))
+    with pytest.raises(ValueError, match="dead end"):
+        js.estimators.weights(draws)
 
 
 def test_a_search_with_no_way_out_raises():
     with pytest.raises(ValueError, match=r"dead end.* at step 1"):
         js.beam_search(1, *IN_THE_MAZE)
+    assert not js.beam_search(1, *IN_THE_MAZE, check=False).mask.any()
 
 
 def test_a_dead_end_spoils_no_gradient():
@@ -291,17 +304,21 @@ def test_a_dead_end_spoils_no_gradient():
     np.testing.assert_allclose(jax.grad(total)(jnp.zeros(3)), expected, rtol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "as_model", [lambda function: function, partial], ids=["function", "object"]
+)
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit, lambda f: jax.jit(jax.vmap(f))])
 @pytest.mark.parametrize("search", [js.stochastic_beam_search, js.ancestral_sampling])
-def test_the_model_stops_when_every_beam_has_ended(search, transform):
+def test_the_model_stops_when_every_beam_has_ended(search, transform, as_model):
     calls = []
 
     def ends_at_step_2(state, token, index):
         jax.debug.callback(calls.append, index)
         return jnp.where(index < 2, jnp.array([0, 0, -INF]), jnp.array([-INF, -INF, 0])), state
 
+    model = as_model(ends_at_step_2)
     run = transform(
-        lambda key: search(key[0] if key.ndim else key, 2, ends_at_step_2, None, 200, end_token=2)
+        lambda key: search(key[0] if key.ndim else key, 2, model, None, 200, end_token=2)
     )
     sample = jax.block_until_ready(run(KEY[None]))
     jax.effects_barrier()
@@ -312,12 +329,12 @@ def test_the_model_stops_when_every_beam_has_ended(search, transform):
 
 def test_a_search_gives_the_same_eagerly_and_compiled():
     def search():
-        return js.stochastic_beam_search(KEY, 3, lambda *x: step(*x), SEARCH[1], 9, end_token=2)
+        return js.stochastic_beam_search(KEY, 3, partial(step), SEARCH[1], 9, end_token=2)
 
     jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, 1e-5), search(), jax.jit(search)())
 
 
-@pytest.mark.parametrize("base", [2**60, -(2**63), 2**63 + 5, 2**80])
+@pytest.mark.parametrize("base", [2**60, -(2**63), 2**63 + 5, 2**63 - 5, 2**80])
 def test_huge_integer_logits_keep_their_gaps(base):
     logits = [base, base, base, base + 30]
     assert (js.categorical(KEY, logits=logits, sample_shape=99) == 3).all()

@@ -186,3 +186,11 @@ def test_the_buffer_scales_importance_weights_at_any_depth():
     )
     with pytest.raises(ValueError, match="buffer"):
         tree.importance_weights([3], 0.5, "tree")
+
+
+def test_a_batch_of_trees_is_read_only_under_vmap():
+    trees = jax.vmap(lambda w: js.SumTree.build(weights=w))(jnp.arange(40.0).reshape(2, 20))
+    assert jax.vmap(lambda tree: tree.get(5))(trees).tolist() == [5, 25]
+    assert trees.max.tolist() == [19, 39]
+    with pytest.raises(ValueError, match="batch of trees"):
+        trees.get(5)

@@ -5,9 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from jaxsample._reading import read_rows
 from torch_compat._bridge.dlpack import as_tensor, to_host
+
+
+def is_differentiated(tensor: Tensor) -> bool:
+    return tensor.requires_grad or forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def as_floats(values: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,22 +11,28 @@ import torch
 from torch import Tensor
 
 import jaxsample as js
+from jaxsample import _markov, _transition
+from jaxsample._inputs import in_range, read_indices
 from torch_compat._bridge.dlpack import as_tensor, call_jax, draw_key, to_host
 from torch_compat._bridge.errors import as_sampling_errors
-from torch_compat._functional.log_probs import as_floats, log_shares
+from torch_compat._functional import step_log_probs
+from torch_compat._functional.log_probs import as_floats, is_differentiated
+from torch_compat._functional.step_log_probs import Formula
 from torch_compat._functional.transition import as_dense_matrix
 
-Formula = Callable[[Tensor, Tensor], Tensor]
-"""From flat rows and successors to log-probabilities, which are -inf in an empty row."""
+Build = Callable[[Any], js.MarkovChain]
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class MarkovChain:
     """A transition matrix, prepared for O(1) steps: see `jaxsample.MarkovChain`.
 
     Make one with `from_matrix`, `from_logits` or `from_sparse`. It keeps the values that the
-    matrix had then. Methods take a `generator` in place of a key, and their results lie on the
-    matrix's device. Bad values raise `SamplingError`.
+    matrix had then, so to learn a matrix, make the chain again after each update. Methods take a
+    `generator` in place of a key, and their results lie on the matrix's device. Bad values raise
+    `SamplingError`.
+
+    Attributes:
+        shape: The shape of the matrix.
 
     Examples:
         >>> chain = tc.MarkovChain.from_matrix(torch.tensor([[0, 1, 0], [0, 0, 1], [1, 0, 0]]))
@@ -35,57 +40,71 @@ class MarkovChain:
         tensor([1, 2, 0, 1])
     """
 
-    _chain: js.MarkovChain
-    _device: torch.device
-    _formula: Formula | None  # for a matrix that requires gradients
+    def __init__(
+        self, shape: tuple[int, ...], build: Build, values: Tensor, formula: Formula | None
+    ) -> None:
+        self.shape, self._build, self._device = shape, build, values.device
+        self._chain: js.MarkovChain | None = None
+        self._formula = formula if is_differentiated(values) else None
+        # Unlike `clone`, this copy makes `backward` raise if the matrix has changed meanwhile.
+        self._values = as_floats(values).clamp(min=-torch.inf) if self._formula else values
 
     @classmethod
     def from_matrix(cls, matrix: Any, *, empty_rows: str = "raise") -> "MarkovChain":
         """Prepare a dense `[N, M]` or `[N, A, M]` matrix of weights."""
-        build = functools.partial(js.MarkovChain.from_matrix, empty_rows=empty_rows)
-        return cls._prepare(build, as_dense_matrix(matrix), _from_weights)
+        return cls._from_dense(as_dense_matrix(matrix), empty_rows, is_log=False)
 
     @classmethod
     def from_logits(cls, logits: Any, *, empty_rows: str = "raise") -> "MarkovChain":
         """As `from_matrix`, from unnormalised log-probabilities. `-inf` rules out a step."""
-        build = functools.partial(js.MarkovChain.from_logits, empty_rows=empty_rows)
-        return cls._prepare(build, as_dense_matrix(logits), _from_logits)
+        return cls._from_dense(as_dense_matrix(logits), empty_rows, is_log=True)
+
+    @classmethod
+    def _from_dense(cls, matrix: Tensor, empty_rows: str, is_log: bool) -> "MarkovChain":
+        shape = tuple(matrix.shape)
+        with as_sampling_errors():
+            _transition.require_matrix_shape(shape)
+            _markov.empty_rows_stay(empty_rows, shape)
+        build = js.MarkovChain.from_logits if is_log else js.MarkovChain.from_matrix
+        formula = step_log_probs.from_logits if is_log else step_log_probs.from_weights
+        chain = cls(shape, functools.partial(build, empty_rows=empty_rows), matrix, formula)
+        # A matrix that is being fitted may never be drawn from. Any other is checked by its build.
+        if not (chain._formula and _is_plainly_sound(matrix.detach(), is_log)):
+            chain._prepared()
+        return chain
 
     @classmethod
     def from_sparse(cls, matrix: Any, *, empty_rows: str = "raise") -> "MarkovChain":
         """Prepare a sparse tensor of any layout, or a SciPy sparse matrix."""
-        if not isinstance(matrix, Tensor):
-            return cls._prepare(
-                lambda _: js.MarkovChain.from_sparse(matrix, empty_rows=empty_rows), torch.empty(0)
-            )
-        entries = matrix.to_sparse_coo().coalesce()
-        if entries.dense_dim():
-            raise TypeError("a hybrid sparse tensor is not supported: make all its axes sparse")
-        places, shape = entries.indices(), tuple(map(int, entries.shape))
+        if isinstance(matrix, Tensor):
+            entries = matrix.to_sparse_coo().coalesce()
+            if entries.dense_dim():
+                raise TypeError("a hybrid sparse tensor is not supported: make all its axes sparse")
+            places, values, shape = entries.indices(), entries.values(), tuple(entries.shape)
+            formula = functools.partial(step_log_probs.from_entries, places, shape)
 
-        def build(values: Any) -> js.MarkovChain:
-            listed = _Entries(to_host(places), np.asarray(values), shape)
-            return js.MarkovChain.from_sparse(listed, empty_rows=empty_rows)
+            def build(values: Any) -> js.MarkovChain:
+                listed = _Entries(to_host(places), np.asarray(values), shape)
+                return js.MarkovChain.from_sparse(listed, empty_rows=empty_rows)
 
-        return cls._prepare(
-            build, entries.values(), functools.partial(_from_entries, places, shape)
-        )
+            chain = cls(shape, build, values, formula)
+        else:
+            prepare = functools.partial(js.MarkovChain.from_sparse, matrix, empty_rows=empty_rows)
+            chain = cls(np.shape(matrix), lambda _: prepare(), torch.empty(0), None)
+        chain._prepared()
+        return chain
 
-    @classmethod
-    def _prepare(
-        cls, build: Callable[[Any], js.MarkovChain], values: Tensor, formula: Any = None
-    ) -> "MarkovChain":
-        built = []  # the chain stays in JAX, so it is not returned through the bridge
-        with as_sampling_errors():
-            call_jax(lambda x: built.append(jax.block_until_ready(build(x))), values)
-        if not values.requires_grad:
-            return cls(built[0], values.device, None)
-        return cls(built[0], values.device, functools.partial(formula, as_floats(values).clone()))
+    def _prepared(self) -> js.MarkovChain:
+        def keep(values: Any) -> None:  # the chain stays in JAX, so it is not returned as tensors
+            self._chain = jax.block_until_ready(self._build(values))
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of the matrix."""
-        return self._chain.shape
+        if self._chain is None:
+            with as_sampling_errors():
+                call_jax(keep, self._values)
+            del self._build
+            self._values = self._values if self._formula else torch.empty(0)
+        assert self._chain is not None
+        return self._chain
 
     def step(
         self,
@@ -96,9 +115,10 @@ class MarkovChain:
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """Draw each state's successor. Where `where` is False, a chain keeps its state."""
+        chain = self._prepared()
 
         def step(key: Any, states: Any, actions: Any, where: Any) -> Any:
-            return self._chain.step(key, states, actions, where=where)
+            return chain.step(key, states, actions, where=where)
 
         return self._call(step, draw_key(generator), states, actions, where)
 
@@ -111,9 +131,10 @@ class MarkovChain:
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """Run a chain from each of `states`, and return `[num_steps, *states.shape]`."""
+        chain = self._prepared()
 
         def simulate(key: Any, states: Any, actions: Any) -> Any:
-            return self._chain.simulate(key, states, num_steps, actions)
+            return chain.simulate(key, states, num_steps, actions)
 
         return self._call(simulate, draw_key(generator), states, actions)
 
@@ -121,7 +142,8 @@ class MarkovChain:
         self, states: Any, targets: Any, max_steps: int, *, generator: torch.Generator | None = None
     ) -> Tensor:
         """The steps until each chain first is in a target, or `max_steps + 1` if it is not."""
-        run = functools.partial(self._chain.hitting_times, max_steps=max_steps)
+        targets = sorted(targets) if isinstance(targets, set | frozenset) else targets
+        run = functools.partial(self._prepared().hitting_times, max_steps=max_steps)
         return self._call(run, draw_key(generator), states, targets)
 
     def log_prob(self, states: Any, successors: Any, actions: Any = None) -> Tensor:
@@ -129,16 +151,16 @@ class MarkovChain:
 
         The arguments broadcast. An impossible step gives `-inf`, and an index out of range NaN.
         """
-        found = self._call(self._chain.log_prob, states, successors, actions)
         if self._formula is None:
-            return found
-        is_possible = found.isfinite()
-        states, successors, actions = (
-            torch.where(is_possible, as_tensor(0 if x is None else x).to(self._device).long(), 0)
-            for x in (states, successors, actions)
-        )
-        log_probs = self._formula(states * math.prod(self.shape[1:-1]) + actions, successors)
-        return torch.where(is_possible & log_probs.isfinite(), log_probs, found)
+            return self._call(self._prepared().log_prob, states, successors, actions)
+        given = (x if x is None else to_host(as_tensor(x)) for x in (states, actions))
+        origin = _transition.read_origin(self.shape[:-1], *given)
+        rows, inside = origin.row(self.shape[:-1])
+        successors = read_indices(to_host(as_tensor(successors)), "successors")
+        inside = inside & in_range(successors, self.shape[-1])
+        steps = (np.where(inside, part, 0) for part in (rows, origin.states, successors))
+        found = self._formula(self._values, *(as_tensor(x).to(self._device).long() for x in steps))
+        return torch.where(as_tensor(inside).to(self._device), found, torch.nan)
 
     def _call(self, method: Callable[..., Any], *arguments: Any) -> Tensor:
         tensors = (x if x is None else as_tensor(x).to(self._device) for x in arguments)
@@ -166,29 +188,6 @@ class _Entries:
         return self
 
 
-def _from_weights(weights: Tensor, rows: Tensor, successors: Tensor) -> Tensor:
-    weights = weights.flatten(0, -2)
-    is_empty = ~weights.any(-1, keepdim=True)
-    found = log_shares(torch.where(is_empty, 1, weights), lambda x: x[rows, successors])
-    return torch.where(is_empty[rows, 0], -torch.inf, found)
-
-
-def _from_logits(logits: Tensor, rows: Tensor, successors: Tensor) -> Tensor:
-    logits = logits.flatten(0, -2)
-    is_empty = (logits == -torch.inf).all(-1, keepdim=True)
-    found = torch.where(is_empty, 0, logits).log_softmax(-1)[rows, successors]
-    return torch.where(is_empty[rows, 0], -torch.inf, found)
-
-
-def _from_entries(
-    places: Tensor, shape: tuple[int, ...], weights: Tensor, rows: Tensor, successors: Tensor
-) -> Tensor:
-    """`places` are those of a coalesced tensor, and so are sorted."""
-    owners = places[0] if len(shape) == 2 else places[0] * shape[1] + places[1]
-    wide = weights.double()
-    totals = wide.new_zeros(math.prod(shape[:-1])).index_add(0, owners, wide)[rows]
-    found = torch.searchsorted(owners * shape[-1] + places[-1], rows * shape[-1] + successors)
-    chosen = wide[found.clamp(max=len(wide) - 1)]
-    is_possible = (totals > 0) & (chosen > 0)
-    shares = torch.where(is_possible, chosen, 1) / torch.where(is_possible, totals, 1)
-    return torch.where(is_possible, shares.log(), -torch.inf).to(weights.dtype)
+def _is_plainly_sound(matrix: Tensor, is_log: bool) -> bool:
+    peaks = matrix.amax(-1)
+    return bool(peaks.isfinite().all() and (is_log or (peaks.min() > 0 and matrix.min() >= 0)))

@@ -57,6 +57,7 @@ def transition(
 
 
 def as_dense_matrix(matrix: Any) -> Tensor:
+    _transition.require_aligned(matrix)
     if not hasattr(matrix, "todense") and (tensor := as_tensor(matrix)).layout == torch.strided:
         return tensor
     raise TypeError("matrix is sparse: use MarkovChain.from_sparse")
@@ -78,7 +79,8 @@ def _step(
         def draw(key: Any, states: Any, actions: Any, where: Any, matrix: Any) -> Any:
             return js.transition(key, matrix, states, actions, where=where)
 
-        return call_jax(draw, key, states, actions, where, matrix)
+        successors = call_jax(draw, key, states, actions, where, matrix)
+        return successors if where is None else successors.where(where, states.long())
 
 
 def _step_on_host(
