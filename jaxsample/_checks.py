@@ -125,27 +125,20 @@ def _zero_or_raise(lanes: Array, call: str) -> Array:
         numbers = lax.iota(np.int32, lanes.size).reshape(lanes.shape)
         lane = jnp.where(lanes == packed, numbers, _NO_LANE).min(initial=_NO_LANE)
         lane = lax.pmin(lane, shard_axes) if shard_axes else lane
-        raiser = _raise if shared_mesh(packed) is None else _over_the_mesh.bind
-        return raiser(packed, lane, call=call)
+        return _raise_p.bind(packed, lane, call=call)
 
     return lax.cond(packed != 0, fail, lambda: packed)
 
 
-def _raise_over_the_mesh(packed: Array, lane: Array, call: str) -> Array:
+def _raise_on_every_device(packed: Array, lane: Array, call: str) -> Array:
     """Outside `shard_map`, a callback runs on the first device alone."""
-    mesh: Any = shared_mesh(packed)
+    mesh, on_each = shared_mesh(packed), functools.partial(_raise, call=call)
+    if mesh is None:
+        return on_each(packed, lane)
     axes, whole = {*mesh.auto_axes, *mesh.explicit_axes}, jax.sharding.PartitionSpec()
-    on_each = functools.partial(_raise, call=call)
     with jax.sharding.use_abstract_mesh(mesh):
         mapped = jax.shard_map(on_each, in_specs=whole, out_specs=whole, axis_names=axes)
         return mapped(packed, lane)
-
-
-# Traced when it is lowered, because until then `vmap` may keep some mesh axes from `shard_map`.
-_over_the_mesh = Primitive("jaxsample_raise")
-_over_the_mesh.def_impl(_raise_over_the_mesh)
-_over_the_mesh.def_abstract_eval(lambda packed, lane, call: packed)
-mlir.register_lowering(_over_the_mesh, mlir.lower_fun(_raise_over_the_mesh, False), cacheable=False)
 
 
 def _raise(packed: Array, lane: Array, call: str) -> Array:
@@ -156,10 +149,28 @@ def _raise(packed: Array, lane: Array, call: str) -> Array:
         return jax.pure_callback(raise_on_host, jax.ShapeDtypeStruct((), np.int32), found)
 
     found = jnp.stack([packed, lane])
-    if jax.__version_info__ >= (0, 11):
+    # A callback keeps a program on its caller's thread, which makes a small one far quicker. But
+    # JAX 0.10 leaves such a program out of the persistent cache.
+    if jax.__version_info__ >= (0, 11) or not jax.config.values["jax_compilation_cache_dir"]:
         return packed + call_back(found)
     fail = functools.partial(_fail_on_cpu, context=call)
     return packed + lax.platform_dependent(found, cpu=fail, default=call_back)
+
+
+def _lower_raise(context: mlir.LoweringRuleContext, *operands: Any, call: str) -> Any:
+    if context.module_context.lowering_parameters.for_export:
+        raise ValueError(
+            f"the check in jaxsample.{json.loads(call)['name']} calls the host, and cannot be "
+            "exported: trace the function within `with jaxsample.checks(False):`"
+        )
+    return mlir.lower_fun(_raise_on_every_device, False)(context, *operands, call=call)
+
+
+# Traced when it is lowered, because until then `vmap` may keep some mesh axes from `shard_map`.
+_raise_p = Primitive("jaxsample_raise")
+_raise_p.def_impl(_raise_on_every_device)
+_raise_p.def_abstract_eval(lambda packed, lane, call: packed)
+mlir.register_lowering(_raise_p, _lower_raise, cacheable=False)
 
 
 def _traced_message(found: list[int], call: str) -> str:
@@ -171,7 +182,4 @@ def _traced_message(found: list[int], call: str) -> str:
     return f"jaxsample.{details['name']}: {MESSAGES[fault]}{place}{in_lane}{advice}"
 
 
-# The name is what `jax.export` shows when it refuses the call.
-_fail_on_cpu = register_failing_call(
-    "jaxsample's check: to export, trace within jaxsample.checks(False)", _traced_message
-)
+_fail_on_cpu = register_failing_call("jaxsample_raise", _traced_message)

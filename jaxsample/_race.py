@@ -31,7 +31,8 @@ _SHALLOW = -48.0
 _LARGEST_ORIGIN = 256.0
 # Neighbours near place k have the same float32 score about k times in 1e8.
 _TIES_MATTER_FROM = 4096
-_RUN = 32
+_RUN_BITS = 6
+_RUN = 2**_RUN_BITS
 
 Rank = Callable[..., Array]
 
@@ -137,9 +138,9 @@ def top_k_fairly(seed: Seed, number: Array, scores: Array, k: int, *tie_breakers
         whole_runs = values[: runs * _RUN].reshape(runs, _RUN)
         return jnp.concatenate([pick(whole_runs, order).ravel(), values[runs * _RUN :]])
 
-    best = _select.top_k(settle(shuffled(scores)), k, *map(shuffled, tie_breakers))
-    run = lax.div(best, np.int32(_RUN))
-    return jnp.where(run < runs, best + (pick(order, run) - run) * _RUN, best)
+    best = _select.top_k(shuffled(scores), k, *map(shuffled, tie_breakers))
+    moved_by = jnp.pad((order - lax.iota(np.int32, runs)) * _RUN, (0, 1))  # a short last run stays
+    return best + pick(settle(moved_by), best >> _RUN_BITS)
 
 
 def _cheapest_height(size: int, k: int) -> int:

@@ -233,3 +233,9 @@ def test_orbax_restores_samples(tmp_path):
     rows = inputs()[1]
     samples = [estimates(rows), windows(rows), js.estimators.merge([1, 1, 2])]
     assert_same(through_orbax(samples, tmp_path), samples)
+
+
+def test_exporting_a_check_says_how_to_turn_it_off():
+    draw = jax.jit(lambda weights: js.categorical(KEY, weights=weights))
+    with pytest.raises(ValueError, match=r"jaxsample.categorical.*checks\(False\)"):
+        export.export(draw)(MATRIX)

@@ -189,7 +189,8 @@ def test_an_eager_call_sees_that_categories_are_sharded():
     assert sorted(js.choice(KEY, len(weights), 2, False, abs(weights)).tolist()) == [3, 10_001]
 
 
-def test_a_bad_value_on_one_shard_raises_and_hangs_no_collective():
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_a_bad_value_on_one_shard_raises_and_hangs_no_collective(is_cached, tmp_path):
     # In a process of its own, because XLA aborts one whose collective never completes.
     printed = run_code(
         """
@@ -213,6 +214,7 @@ def test_a_bad_value_on_one_shard_raises_and_hangs_no_collective():
         """,
         JAX_NUM_CPU_DEVICES="4",
         JAX_PLATFORMS="cpu",
+        **{"JAX_COMPILATION_CACHE_DIR": str(tmp_path)} if is_cached else {},
     )
     assert printed.split() == ["True"] * 8
 
