@@ -120,8 +120,10 @@ def _in_groups(
     order, turn = _wide.divide(lap, _wide.widen(period))
     if regroups:
         lap_seed = _bits.derive(seed, Purpose.REGROUP, *lap, tag)
-        regrouped = _regroup(lap_seed, size, group, turn.low, place.low)
-        place = _wide.widen(jnp.where(size > group, regrouped, place.low))
+        is_needed = (size > group) & (period > 1)
+        # Elsewhere a size of one leaves the shuffle inside nothing to do.
+        regrouped = _regroup(lap_seed, jnp.where(is_needed, size, 1), group, turn.low, place.low)
+        place = _wide.widen(jnp.where(is_needed, regrouped, place.low))
     item = _shuffle.shuffle(_shuffle.lap_seed(seed, order, tag), _wide.widen(size), place)
     return lap, item.low.astype(np.int32)
 

@@ -1,0 +1,1 @@
+"""Whole programs. Each runs on its own; `benchmarks.programs` also imports some to time them."""
