@@ -237,7 +237,7 @@ def _run(
     carry: Any = _frontier.begin(key, k, method), *beams
     if len(steps) < num_steps:
         indices = lax.iota(np.int32, num_steps)
-        carry = _vary_over_all_shards(carry, lambda start: extend(steps[0], start, indices[0])[0])
+        carry = _typed_as_in_the_loop(carry, lambda start: extend(steps[0], start, indices[0])[0])
         carry, moves = lax.scan(extend_unless_finished, carry, indices)
     else:
         each = [padding] * num_steps
@@ -250,9 +250,18 @@ def _run(
     return _frontier.conclude(carry[0], moves, method)
 
 
-def _vary_over_all_shards(carry: Any, body: Callable[[Any], Any]) -> Any:
-    """Under `shard_map`, a loop's start must vary as its body does, closures included."""
-    if not jax.sharding.get_abstract_mesh().manual_axes:
+def _typed_as_in_the_loop(carry: Any, body: Callable[[Any], Any]) -> Any:
+    """A loop's start must have its body's types, as a finished search hands it on unchanged.
+
+    Python numbers take the dtype that the model gives them, and under `shard_map` all of the start
+    varies as the body does, closures included.
+    """
+    has_numbers = any(jax.typeof(leaf).weak_type for leaf in jax.tree.leaves(carry))
+    if not (has_numbers or jax.sharding.get_abstract_mesh().manual_axes):
         return carry
     after = body(carry)  # only its types are used
-    return vary_as(carry, after)
+
+    def promote(leaf: Array, later: Array) -> Array:
+        return leaf.astype(later.dtype) if jax.typeof(leaf).weak_type else leaf
+
+    return vary_as(jax.tree.map(promote, carry, after), after)

@@ -347,3 +347,10 @@ def test_huge_integer_logits_keep_their_gaps(base):
 def test_deep_int32_logits_keep_their_gaps():
     logits = jnp.tile(jnp.int32([2**30, 1, 0]), (9000, 1))
     assert_follows(js.without_replacement(KEY, 2, logits=logits).values[:, 1], [0, np.e, 1])
+
+
+def test_a_python_number_as_the_state_takes_the_models_dtype():
+    def rising(state, token, index):
+        return jnp.array([1.0, state, -INF]), state + 0.75
+
+    assert js.beam_search(1, rising, 0, 3, end_token=2).values.tolist() == [[0, 0, 1]]
