@@ -158,7 +158,8 @@ def _either(condition: Array, first: TwoWords, second: TwoWords) -> TwoWords:
 def _reaches(scores: TwoWords, threshold: TwoWords) -> Array:
     """`scores >= threshold`, as `_best_first` ranks them."""
     wins_a_tie = (scores.rounded >= _DEEP) | (scores.remainder >= threshold.remainder)
-    return jnp.where(scores[0] == threshold[0], wins_a_tie, scores[0] > threshold[0])
+    is_tie = scores.rounded == threshold.rounded
+    return jnp.where(is_tie, wins_a_tie, scores.rounded > threshold.rounded)
 
 
 def _best_first(scores: TwoWords, count: int) -> Array:
@@ -168,7 +169,8 @@ def _best_first(scores: TwoWords, count: int) -> Array:
     is_tied = (top[1:] == top[:-1]) & (top[1:] < _DEEP) & (top[1:] > -np.inf)
 
     def by_both_words() -> Array:
-        return jnp.where(is_tied.any(), _select.top_k(scores[0], count, scores[1]), best[:count])
+        precisely = _select.top_k(scores.rounded, count, scores.remainder)
+        return jnp.where(is_tied.any(), precisely, best[:count])
 
     return lax.cond(in_any_lane(is_tied.any()), by_both_words, lambda: best[:count])
 

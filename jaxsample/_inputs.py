@@ -140,8 +140,8 @@ def in_range(indices: AnyArray, size: int | Array) -> Any:
 
 def locate_index(value: Any, size: int, where: Any = None) -> str:
     """Where the first index outside `range(size)` lies, among those that take part."""
-    indices, counts = np.broadcast_arrays(value, True if where is None else where)
-    place = first_place(counts & ((indices < 0) | (indices >= size)))
+    indices, takes_part = np.broadcast_arrays(value, True if where is None else where)
+    place = first_place(takes_part & ((indices < 0) | (indices >= size)))
     return f": got {indices[place]}{describe('at position', place)}, expected 0 to {size - 1}"
 
 

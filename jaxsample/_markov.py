@@ -238,9 +238,8 @@ def _step(
 ) -> tuple[Array, Report]:
     _require_one(chain)
     words = _bits.words(_bits.seed_of(key), Purpose.URN, _bits.counters(origin.shape))
-    successors = only_where(
-        where, Table(chain._rows, chain.shape).advance(origin, words), origin[0]
-    )
+    drawn = Table(chain._rows, chain.shape).advance(origin, words)
+    successors = only_where(where, drawn, origin.states)
     return settle(successors), worst(*origin.faults(chain.shape[:-1], where))
 
 

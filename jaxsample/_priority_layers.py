@@ -160,6 +160,7 @@ def after_reading(old: Items, indices: Array) -> Array:
     XLA copies an array that is updated, unless each read of it is known to come first. It merges
     equal reads, so this also orders those of `importance_weights` or `get` at the same indices.
     """
+    # Always False, as no priority is negative, but XLA cannot know that.
     never = (old.priorities < 0) & (old.masses.mantissa < 0) & (old.masses.exponent < 0)
     return indices + never
 

@@ -55,8 +55,9 @@ def read_weights(
     """Read exactly one of `weights` and `logits`, each row on its own scale.
 
     With `deep`, float64 items that are too light to matter to one draw keep their ratios too,
-    as log-probabilities and draws without replacement need. They may then come back as logits,
-    though not beside an all-zero row that is to be reported, without `keeps_empty_rows`.
+    as log-probabilities and draws without replacement need. Such weights come back as logits.
+    If a row is all zero they stay weights, so that its error speaks of weights; `keeps_empty_rows`
+    says that such a row is no error.
     """
     values, is_log = read_rows(weights, logits, most)
     if _is_wide(values):

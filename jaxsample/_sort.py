@@ -52,9 +52,9 @@ def _in_groups(keys: Array) -> Array:
     padding = (0, groups * group - count, 0), (0, 0, 0), (0, 0, 0)
     rows = lax.pad(keys.reshape(count, parts, size), np.uint32(0), padding)
     orders = lax.map(_radix_sort, rows.reshape(groups, group, parts, size))
-    orders = lax.pad(
-        orders.reshape(-1, size), np.int32(0), [(0, count - groups * group, 0), (0,) * 3]
-    )
+    # Negative padding drops the spare rows. Unlike a slice, it accepts a symbolic count.
+    trimming = (0, count - groups * group, 0), (0, 0, 0)
+    orders = lax.pad(orders.reshape(-1, size), np.int32(0), trimming)
     return orders.reshape(*batch_shape, size)
 
 

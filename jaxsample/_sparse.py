@@ -112,9 +112,8 @@ def _with_self_loops(
     else:  # shapes are fixed, so every other row gets padding
         is_used = Weights(values).split()[0] != 0  # unlike a comparison, this sees subnormals
         is_empty = jax.ops.segment_sum(is_used.astype(np.int32), rows, row_count) == 0
-        values = jnp.where(
-            pick(is_empty, rows), jnp.zeros_like(values), values
-        )  # or they would get a gradient
+        # An empty row's stored zeros become constants, so that they get no gradient.
+        values = jnp.where(pick(is_empty, rows), jnp.zeros_like(values), values)
         loops = jnp.where(is_empty, lax.iota(np.int32, row_count), row_count)
     added = loops, loops // math.prod(shape[1:-1]), xp.ones(len(loops), values.dtype)
     return jax.tree.map(lambda *parts: xp.concatenate(parts), (rows, targets, values), added)

@@ -20,7 +20,7 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 class TwoWords(NamedTuple):
-    """A float32, and what rounding took from it. Under a mask of -1e9, that is all the noise."""
+    """A float32, and what rounding took from it, such as the noise added to a logit of -1e9."""
 
     rounded: Array
     remainder: Array

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxsample._bits import as_word
 from jaxsample._export import exportable
 from jaxsample._native import elementwise, mulhi
-from jaxsample._rows import varying_like
+from jaxsample._rows import vary_as
 
 
 @exportable
@@ -141,7 +141,7 @@ def reciprocal(value: Wide) -> Wide:
         return add(add(quotient, quotient), widen(fits)), rest
 
     start = widen(0), from_int(2**63 - 1)
-    return lax.fori_loop(0, 64, next_bit, jax.tree.map(lambda x: varying_like(x, value), start))[0]
+    return lax.fori_loop(0, 64, next_bit, vary_as(start, value))[0]
 
 
 def bit_length(value: Wide) -> Array:

@@ -145,9 +145,8 @@ def _regroup(seed: Seed, size: Array, group: int, turn: Array, place: Array) -> 
     is_middle = (place >= head) & (place < size - tail)
     within = _wide.widen(jnp.where(is_middle, place - head, 0))
     shuffled = head + tail + _shuffle.shuffle(seed, _wide.widen(middle), within).low
-    from_head = jnp.where(
-        is_middle, shuffled, jnp.where(place < head, place, place - size + tail + head)
-    )
+    unshuffled = jnp.where(place < head, place, head + place - (size - tail))
+    from_head = jnp.where(is_middle, shuffled, unshuffled)
     head_start = (product_modulo(turn + 1, group, size) + size - head) % size
     return (head_start + from_head) % size
 

@@ -17,7 +17,7 @@ from jaxsample._bits import Purpose, Seed
 from jaxsample._export import exportable
 from jaxsample._inputs import MAX_ITEMS, read_count, read_flag, require_integer
 from jaxsample._mesh import compiled
-from jaxsample._rows import varying_like
+from jaxsample._rows import vary_as
 from jaxsample._wide import Wide
 from jaxsample.streams import _settings
 from jaxsample.streams._settings import Setting, Settings
@@ -255,7 +255,7 @@ def _read_across_epochs(stream: Stream, epochs: Array, position: Wide) -> tuple[
 
     shapes = jax.eval_shape(lambda: _read(stream, stream._open(epochs[0]), position))
     blank = jnp.int32(0), jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-    blank = jax.tree.map(lambda x: varying_like(x, stream, epochs), blank)
+    blank = vary_as(blank, stream, epochs)
     _, found = lax.while_loop(lambda state: state[0] < size, read_epoch, blank)
     return jax.tree.map(
         lambda x: x[:size].reshape(shape + x.shape[1:]).swapaxes(0, len(shape) - 1), found

@@ -115,12 +115,8 @@ class Bucketed(Stream):
         places = (number[..., None] - first_batch) * size + slots
         mask = (slots < size) & (places < count)
         seed = _shuffle.lap_seed(_bits.seed_of(key), _wide.widen(0), bucket[..., None])
-        offsets = _shuffle.shuffle(
-            seed, _wide.widen(count), _wide.widen(jnp.where(mask, places, 0))
-        )
-        return BucketBatch(
-            pick(jnp.asarray(self._members), start + offsets.low.astype(np.int32)), mask, bucket
-        )
+        offsets = _shuffle.shuffle_narrow(seed, count, jnp.where(mask, places, 0))
+        return BucketBatch(pick(jnp.asarray(self._members), start + offsets), mask, bucket)
 
 
 @compiled("layout")

@@ -17,7 +17,7 @@ from jaxsample._export import exportable
 from jaxsample._faults import worst
 from jaxsample._inputs import MAX_ITEMS, pick, read_count
 from jaxsample._reading import read_reals, read_weights
-from jaxsample._rows import varying_like
+from jaxsample._rows import vary_as
 from jaxsample._schedule import settle
 from jaxsample._wide import Wide
 from jaxsample.streams._base import Stream
@@ -134,9 +134,7 @@ def _blend(seed: Seed, forks: _Forks, count: Wide) -> tuple[Array, Wide]:
 
     sources = len(forks.light_is_left)
     zeros = jnp.zeros_like(count.low, np.int32)
-    start = jax.tree.map(
-        lambda x: varying_like(x, seed, forks, count), (zeros, zeros + sources, count)
-    )
+    start = vary_as((zeros, zeros + sources, count), seed, forks)
     source, _, count = lax.fori_loop(0, (sources - 1).bit_length(), descend, start)
     return source, count
 
