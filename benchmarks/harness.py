@@ -23,6 +23,8 @@ class Case:
     """Our call, as `function(*arguments)`, and for each peer a function that sets up its call.
 
     Floors are the least speed-ups over the usual peer, which is the first, and the fastest.
+    They and `row`, which chooses cases on the command line, are for developers: the table and the
+    chart show neither.
     """
 
     name: str
@@ -32,6 +34,8 @@ class Case:
     usual_floor: float | None = None
     fastest_floor: float | None = None
     is_traceable: bool = True
+    row: int | None = None
+    in_chart: bool = False
 
 
 @dataclasses.dataclass
@@ -44,17 +48,25 @@ class Result:
     absent: dict[str, str]
     floors: tuple[float | None, float | None]
     usual: str
+    row: int | None = None
+    in_chart: bool = False
+
+    @property
+    def fastest(self) -> str | None:
+        return min(self.peers, key=self.peers.__getitem__, default=None)
 
     def ratios(self) -> tuple[float | None, float | None]:
         times = self.peers.get(self.usual), min(self.peers.values(), default=None)
         return times[0] and times[0] / self.seconds, times[1] and times[1] / self.seconds
 
-    def verdict(self) -> str:
-        if any(f and r and r < f for f, r in zip(self.floors, self.ratios(), strict=True)):
-            return "FLOOR MISSED"
-        if self.absent:
-            return "peer absent"
-        return "goal" if (self.ratios()[1] or 0) >= 2 else "floor" if any(self.floors) else "-"
+    def missed_floors(self) -> list[str]:
+        label = f"row {self.row}, {self.name}" if self.row else self.name
+        peers = self.usual, self.fastest
+        return [
+            f"floor missed: {label}: {ratio:.2f}x over {peer}, below {floor:g}x"
+            for peer, floor, ratio in zip(peers, self.floors, self.ratios(), strict=True)
+            if floor and ratio and ratio < floor
+        ]
 
 
 def torch_device() -> str:
@@ -99,7 +111,10 @@ def measure(case: Case, jit: bool) -> Result:
     times = medians(calls)
     floors, usual = (case.usual_floor, case.fastest_floor), next(iter(case.peers))
     ours = times.pop("ours")
-    return Result(case.name, ours, first_call, peak_bytes(case), times, absent, floors, usual)
+    peak = peak_bytes(case)
+    return Result(
+        case.name, ours, first_call, peak, times, absent, floors, usual, case.row, case.in_chart
+    )
 
 
 def planned_bytes(function: Callable[..., Any], *arguments: Any) -> int:
@@ -119,20 +134,26 @@ def peak_bytes(case: Case) -> int:
     return peak
 
 
-def table(results: list[Result]) -> str:
-    def ratio(value: float | None, floor: float | None) -> str:
-        return "-" if value is None else f"{value:.1f}x" + (f" ({floor:g})" if floor else "")
+def as_speed_up(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.1f}x"
 
+
+def table(results: list[Result]) -> str:
+    """In Markdown, as docs/benchmarks.md has it."""
     lines = [
-        "| Case | Ours, ms | vs usual (floor) | vs fastest (floor) | Fastest peer "
-        "| First call, s | Peak, MB | Reached |",
-        "|---|--:|--:|--:|---|--:|--:|---|",
+        "| Job | jaxsample, ms | Usual call | Speed-up | Fastest alternative | Speed-up "
+        "| First call, s | Peak memory, MB |",
+        "|---|--:|---|--:|---|--:|--:|--:|",
     ]
     for result in results:
-        usual, fastest = map(ratio, result.ratios(), result.floors)
-        cells = result.name, f"{result.seconds * 1e3:.3g}", usual, fastest
-        peer = min(result.peers, key=result.peers.__getitem__, default="-")
-        costs = f"{result.first_call:.1f}", f"{result.peak_bytes / 1e6:.1f}"
-        lines.append(f"| {' | '.join((*cells, peer, *costs, result.verdict()))} |")
+        over_usual, over_fastest = map(as_speed_up, result.ratios())
+        cells = (
+            *(result.name, f"{result.seconds * 1e3:.3g}"),
+            *(result.usual, over_usual, result.fastest or "-", over_fastest),
+            *(f"{result.first_call:.1f}", f"{result.peak_bytes / 1e6:.1f}"),
+        )
+        lines.append(f"| {' | '.join(cells)} |")
     absent = {name: why for result in results for name, why in result.absent.items()}
-    return "\n".join([*lines, *(f"\nAbsent peer: {name} ({why})" for name, why in absent.items())])
+    return "\n".join(
+        [*lines, *(f"\nNot installed: {name} ({why})" for name, why in absent.items())]
+    )

@@ -66,7 +66,7 @@ def interfaces(call):
 def functions():
     print_heading(
         *("Function", "n = 11", "1e5", "jit", "vmap", "torch", "1e6"),
-        *("vs own, 1e5", "1e6", "First call, s", "Peak, MB"),
+        *("Speed-up, 1e5", "1e6", "First call, s", "Peak memory, MB"),
     )
     for tiny, medium, large in zip(*map(calls, (TINY, MEDIUM, LARGE)), strict=True):
         if not is_chosen(tiny.name):
@@ -124,7 +124,7 @@ def read(sampler):
 def samplers():
     print_heading(
         *("Sampler", "A pass, n = 11", "1e5", "1e6", "To make, 1e6"),
-        *("vs torch's, 1e5", "1e6", "First pass, s"),
+        *("Speed-up, 1e5", "1e6", "First pass, s"),
     )
     for sizes in zip(*map(samplers_over, (TINY, MEDIUM, LARGE)), strict=True):
         if not is_chosen(name := sizes[0][0]):

@@ -103,7 +103,7 @@ PROGRAMS = {
 }
 
 if __name__ == "__main__":
-    print("| Program | Ours, ms | Plain JAX, ms | Speed-up | First call, s: ours; plain |")
+    print("| Program | jaxsample, ms | Plain JAX, ms | Speed-up | First call, s: ours; plain |")
     print("|---|--:|--:|--:|--:|")
     for name, (make, sizes) in PROGRAMS.items():
         for size in sizes:

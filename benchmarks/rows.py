@@ -1,4 +1,4 @@
-"""The work on which speed is promised. Each case's name starts with its row's number."""
+"""The work on which speed is promised, named as the manual and the README's chart show it."""
 
 import collections
 from functools import partial
@@ -16,6 +16,7 @@ from benchmarks.harness import Case, tensor, torch_device
 from benchmarks.peers import KEY
 
 MILLION = 10**6
+VOCABULARY = 50_257  # GPT-2's
 
 
 def random_weights(*shape):
@@ -25,13 +26,15 @@ def random_weights(*shape):
 def one_draw_a_row():
     for row, shape, floors in (
         (1, (4096, 1024), (25, 1.5)),
-        (1, (64, 50_257), (25, 1.5)),
+        (1, (64, VOCABULARY), (25, 1.5)),
         (2, (262_144, 16), (10, 1)),
     ):
         for kind, is_log in ("weights", False), ("logits", True):
             values = np.log(random_weights(*shape)) if is_log else random_weights(*shape)
+            is_token = is_log and shape[1] == VOCABULARY
+            job = "Next token from" if is_token else "One draw from each of"
             yield Case(
-                f"{row} categorical, {shape[0]} x {shape[1]} {kind}",
+                f"{job} {shape[0]:,} rows of {shape[1]:,} {kind}",
                 lambda key, values, kind=kind: js.categorical(key, **{kind: values}),
                 (KEY, jnp.asarray(values)),
                 {
@@ -40,6 +43,8 @@ def one_draw_a_row():
                     "torch cumsum + searchsorted": partial(peers.torch_search, values, 1, is_log),
                 },
                 *floors,
+                row=row,
+                in_chart=is_token or (shape[0] == 4096 and not is_log),
             )
 
 
@@ -51,7 +56,7 @@ def markov():
         return lambda: torch.multinomial(rows[chosen], 1)
 
     yield Case(
-        "3 transition, 1e5 states, 1000 x 1000",
+        "One step of 100,000 Markov chains with 1,000 states",
         js.transition,
         (KEY, jnp.asarray(matrix), jnp.asarray(states)),
         {
@@ -60,17 +65,22 @@ def markov():
         },
         100,
         2,
+        row=3,
+        in_chart=True,
     )
     for row, chains, steps, floors in (4, 10**4, 1000, (2, 5)), (5, 1, MILLION, (1.5, 2)):
         for size, floor in zip((16, 1000), floors, strict=True):
             square, start = random_weights(size, size), states[:chains] % size
+            which = "one Markov chain" if chains == 1 else f"{chains:,} Markov chains"
             yield Case(
-                f"{row} simulate, {chains} x {steps} steps, {size} states",
+                f"{steps:,} steps of {which} with {size:,} states",
                 lambda key, chain, start, steps=steps: chain.simulate(key, start, steps),
                 (KEY, js.MarkovChain.from_matrix(square), jnp.asarray(start)),
                 {"quantecon": partial(peers.quantecon_chain, square, start, steps, True)},
                 None,
                 floor,
+                row=row,
+                in_chart=chains == 1 and size == 16,
             )
 
 
@@ -78,7 +88,7 @@ def many_draws():
     for size in 1000, MILLION:
         weights = random_weights(size)
         yield Case(
-            f"6 1e6 draws from a table of {size}",
+            f"A million draws from an alias table of {size:,} weights",
             lambda key, table: table.sample(key, MILLION),
             (KEY, js.AliasTable.build(weights=weights)),
             {
@@ -87,6 +97,8 @@ def many_draws():
             },
             8,
             2,
+            row=6,
+            in_chart=size == 1000,
         )
     for row, count, floors in (7, MILLION, (6, 1)), (8, 256, (4, 2)):
         usual = {
@@ -94,12 +106,13 @@ def many_draws():
             "jax.random.choice": partial(peers.jax_choice, weights, count),
         }
         yield Case(
-            f"{row} {count} draws from 1e6 fresh weights",
+            f"{count:,} draws from a million weights that are used once",
             lambda key, w, count=count: js.categorical(key, weights=w, sample_shape=count),
             (KEY, jnp.asarray(weights)),
             dict(sorted(usual.items(), reverse=row == 7))
             | {"SciPy DiscreteAliasUrn": partial(peers.scipy_alias, weights, count, False)},
             *floors,
+            row=row,
         )
 
 
@@ -107,18 +120,20 @@ def without_replacement():
     weights = random_weights(MILLION)
     for row, count, floors in (9, 1000, (6, 2)), (10, 10**5, (2, 1)), (10, MILLION, (2, 1)):
         yield Case(
-            f"{row} {count} of 1e6 weights, no replacement",
+            f"{count:,} weighted draws without replacement from a million items",
             lambda key, p, count=count: js.choice(key, MILLION, count, False, p),
             (KEY, jnp.asarray(weights)),
             {
                 "torch.multinomial": partial(peers.torch_multinomial, weights, count, False),
-                "NumPy exponential race": partial(peers.numpy_race, weights, count),
+                "NumPy Gumbel top-k": partial(peers.numpy_race, weights, count),
             },
             *floors,
+            row=row,
+            in_chart=count == 1000,
         )
     for size in MILLION, 10 * MILLION:
         yield Case(
-            f"11 permutation of {size}",
+            f"Shuffle {size:,} indices",
             lambda key, size=size: js.permutation(key, size),
             (KEY,),
             {
@@ -127,6 +142,8 @@ def without_replacement():
             },
             50,
             2,
+            row=11,
+            in_chart=size == MILLION,
         )
 
 
@@ -137,24 +154,35 @@ def exhaust(iterable):
 def samplers():
     items, weights = range(MILLION), torch.tensor(random_weights(MILLION))
     for name, make in {
-        "random": lambda module: module.RandomSampler(items),
-        "weighted": lambda module: module.WeightedRandomSampler(weights, MILLION),
-        "distributed": lambda module: module.DistributedSampler(range(4 * MILLION), 4, 0),
-        "batched": lambda module: module.BatchSampler(module.RandomSampler(items), 256, False),
+        "RandomSampler": lambda module: module.RandomSampler(items),
+        "WeightedRandomSampler": lambda module: module.WeightedRandomSampler(weights, MILLION),
+        "DistributedSampler": lambda module: module.DistributedSampler(range(4 * MILLION), 4, 0),
+        "BatchSampler": lambda module: module.BatchSampler(module.RandomSampler(items), 256, False),
     }.items():
         peer = {"torch's sampler": lambda make=make: partial(exhaust, make(data))}
-        yield Case(f"12 a pass of 1e6 indices, {name}", exhaust, (make(tc),), peer, None, 5, False)
+        yield Case(
+            f"A million indices from {name}",
+            exhaust,
+            (make(tc),),
+            peer,
+            None,
+            5,
+            False,
+            row=12,
+            in_chart=name in ("RandomSampler", "WeightedRandomSampler"),
+        )
 
     dataset = data.TensorDataset(torch.randn(10**5, 16), torch.arange(10**5))
     batches = tc.RandomSampler(dataset).batched(256, tensors=True)
     yield Case(
-        "13 a DataLoader epoch, 1e5 rows",
+        "A DataLoader epoch of 100,000 rows in tensor batches",
         exhaust,
         (data.DataLoader(dataset, None, sampler=batches),),
         {"torch's DataLoader": lambda: partial(exhaust, data.DataLoader(dataset, 256, True))},
         None,
         10,
         False,
+        row=13,
     )
 
 
@@ -170,7 +198,7 @@ def replay():
         return jax.lax.scan(step, tree, (keys, updates))
 
     yield Case(
-        "14 sum tree of 2**20, 1000 x (draw and update 256)",
+        "1,000 steps of prioritized replay on a million slots",
         draw_and_update,
         (js.SumTree.build(weights=priorities), jax.random.split(KEY, 1000), jnp.asarray(updates)),
         {
@@ -179,20 +207,23 @@ def replay():
         },
         3,
         2,
+        row=14,
+        in_chart=True,
     )
     lengths = np.random.default_rng(0).integers(1, 1000, 10**5)
 
     def windows(key, lengths):
         return js.sample_segments(key, lengths, 256, 16)
 
-    for interface, function in ("jit", jax.jit(windows)), ("eager", windows):
+    for interface, function in ("under jit", jax.jit(windows)), ("eager", windows):
         yield Case(
-            f"15 256 windows from 1e5 episodes, {interface}",
+            f"256 windows from 100,000 episodes, {interface}",
             function,
             (KEY, jnp.asarray(lengths)),
             {"np.random.choice + randint": partial(peers.numpy_windows, lengths, 256, 16)},
             None,
             10,
+            row=15,
         )
 
 
@@ -205,12 +236,14 @@ def gradients():
             return js.estimators.unordered_set(subset, ((subset.values - targets) ** 2).sum(-1))
 
         yield Case(
-            f"16 unordered set gradient, k = {k}, {bits} bits",
+            f"Gradient estimate from {k} distinct samples of {bits} bits",
             jax.jit(jax.grad(surrogate)),
             (jnp.zeros(bits), KEY),
             {"Storchastic": partial(peers.storchastic_gradient, targets, k)},
             None,
             50,
+            row=16,
+            in_chart=k == 8,
         )
 
 
@@ -231,7 +264,7 @@ def overheads():
         return jax.lax.scan(step, (jnp.zeros(k), jnp.arange(k)), length=20)
 
     yield Case(
-        "beam: 20 stochastic steps, k = 16, V = 50257",
+        "20 steps of stochastic beam search, 16 beams, 50,257 tokens",
         lambda key, x: js.stochastic_beam_search(key, k, jax.tree_util.Partial(model, x), None, 20),
         (KEY, logits),
         {"a plain beam search": lambda: partial(plain_search, logits)},
@@ -240,7 +273,7 @@ def overheads():
     )
     weights = jnp.ones(8)
     yield Case(
-        "eager: categorical on 8 weights",
+        "One eager draw from 8 weights",
         lambda key, weights: js.categorical(key, weights=weights),
         (KEY, weights),
         {"an empty jitted call": lambda: partial(jax.jit(lambda x: x + 1), weights)},
@@ -252,16 +285,22 @@ def overheads():
 def losses():
     sticky = random_weights(37, 37) + 997 * np.eye(37)
     yield Case(
-        "sticky: simulate, 1 x 1000000 steps, 37 states",
+        "1,000,000 steps of one sticky Markov chain with 37 states",
         lambda key, chain: chain.simulate(key, 0, MILLION),
         (KEY, js.MarkovChain.from_matrix(sticky)),
         {"quantecon": partial(peers.quantecon_chain, sticky, 0, MILLION, True)},
+        in_chart=True,
     )
     weights = random_weights(10)
     peer = {"torch.multinomial": partial(peers.torch_multinomial, weights)}
     arguments = tensor(weights), 1
     yield Case(
-        "tiny: tc.multinomial, 1 from 10", tc.multinomial, arguments, peer, is_traceable=False
+        "One draw from a tiny tensor of 10 weights",
+        tc.multinomial,
+        arguments,
+        peer,
+        is_traceable=False,
+        in_chart=True,
     )
 
 

@@ -45,13 +45,13 @@ def sizes():
         yield draws("size", random_weights(*shape), 1)
 
 
-def handovers():
+def thresholds():
     """Either side of each place where one method gives way to another."""
     weights = random_weights(100_003)
     for count in 3001, 30_011, 300_007:
-        yield draws("handover", weights, count)
+        yield draws("threshold", weights, count)
     for count in 2, 251, 257, 4093, 4099, 24_989, 25_013, 33_403, 100_003:
-        yield draws("handover", weights, count, False)
+        yield draws("threshold", weights, count, False)
     for shape, count in ((30_011, 37), 5), ((1009, 1013), 499), ((61, 50_021), 17):
         yield draws("rows", random_weights(*shape), count, False)
 
@@ -112,5 +112,5 @@ def interfaces():
 
 
 def cases():
-    for group in sizes, handovers, single_chains, shapes_of_weights, interfaces:
+    for group in sizes, thresholds, single_chains, shapes_of_weights, interfaces:
         yield from group()
