@@ -1,21 +1,29 @@
 site_name: jaxsample
 theme: readthedocs
 nav:
-  - index.md
-  - draws.md
-  - markov.md
-  - programs.md
-  - streams.md
-  - torch.md
-  - trainers.md
-  - batches.md
-  - estimators.md
-  - devices.md
-  - promises.md
-  - state.md
-  - benchmarks.md
-  - architecture.md
-  - api.md
+  - Home: index.md
+  - Getting started:
+      - A JAX training loop: quickstart-jax.md
+      - A torch DataLoader: quickstart-torch.md
+      - A Monte Carlo experiment: quickstart-monte-carlo.md
+      - switching.md
+      - examples.md
+  - Guides:
+      - draws.md
+      - markov.md
+      - programs.md
+      - streams.md
+      - torch.md
+      - trainers.md
+      - batches.md
+      - estimators.md
+      - devices.md
+  - Reference:
+      - promises.md
+      - state.md
+      - benchmarks.md
+      - architecture.md
+      - api.md
 validation:
   anchors: warn
 markdown_extensions:
