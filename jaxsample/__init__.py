@@ -1,21 +1,22 @@
 """Discrete sampling that is exact, fast and a pure function of a key."""
 
 from jaxsample import estimators, streams
-from jaxsample._alias import AliasTable
-from jaxsample._beam import (
+from jaxsample._src.checks.enforce import checks
+from jaxsample._src.decoding.beam_search import (
     ancestral_sampling,
     beam_search,
-    joint_without_replacement,
     stochastic_beam_search,
 )
-from jaxsample._categorical import categorical
-from jaxsample._checks import checks
-from jaxsample._choice import choice
-from jaxsample._markov import MarkovChain
-from jaxsample._permutation import permutation, permuted
-from jaxsample._resample import resample
-from jaxsample._segments import Segments, gather_segments, sample_segments
-from jaxsample._subsets import (
+from jaxsample._src.decoding.joint import joint_without_replacement
+from jaxsample._src.markov.chain import MarkovChain
+from jaxsample._src.markov.transition import transition
+from jaxsample._src.sampling.alias_table import AliasTable
+from jaxsample._src.sampling.categorical import categorical
+from jaxsample._src.sampling.choice import choice
+from jaxsample._src.sampling.permutation import permutation, permuted
+from jaxsample._src.sampling.resample import resample
+from jaxsample._src.sampling.segments import Segments, gather_segments, sample_segments
+from jaxsample._src.sampling.subsets import (
     Beam,
     Draws,
     Subset,
@@ -23,8 +24,7 @@ from jaxsample._subsets import (
     with_replacement,
     without_replacement,
 )
-from jaxsample._sum_tree import SumTree
-from jaxsample._transition import transition
+from jaxsample._src.sampling.sum_tree import SumTree
 
 __all__ = [
     "AliasTable",

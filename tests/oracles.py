@@ -5,7 +5,7 @@ import itertools
 import jax
 import numpy as np
 
-from jaxsample import _tree
+from jaxsample._src.algorithms.tree_descent import draw_branch, gather_children, pairwise_sum
 
 
 def normalise(weights=None, logits=None):
@@ -38,21 +38,21 @@ def share_of_words(predicate, shape):
 
 def tree_probabilities(tree):
     """What the forks of one row's tree give each item, by counting the words on either side."""
-    fork = jax.jit(_tree.fork)
+    fork = jax.jit(draw_branch)
 
     def spread(masses, reach):
         if len(masses) == 1:
             return [reach]
         half = 1 << (len(masses) - 1).bit_length() - 1
-        left, right = _tree.pairwise_sum(masses[:half]), _tree.pairwise_sum(masses[half:])
+        left, right = pairwise_sum(masses[:half]), pairwise_sum(masses[half:])
         right_at_zero, share = share_of_words(lambda *words: fork(left, right, *words), left.shape)
         return spread(masses[:half], reach * np.where(right_at_zero, 1 - share, share)) + spread(
             masses[half:], reach * np.where(right_at_zero, share, 1 - share)
         )
 
     reach = np.ones(1)
-    for layer in reversed([tree.weights.mass(tree.peak), *tree.levels[:-1]]):
-        masses = _tree.children(layer, (), np.arange(len(reach), dtype=np.int32))
+    for layer in reversed([tree.weights.mass(tree.row_max), *tree.levels[:-1]]):
+        masses = gather_children(layer, (), np.arange(len(reach), dtype=np.int32))
         masses = [np.broadcast_to(mass, reach.shape) for mass in masses]
         reach = np.stack(spread(masses, reach), -1).ravel()
         assert not reach[len(layer) :].any()

@@ -5,28 +5,12 @@ expected cost, and it is differentiated as the expectation would be. Costs may d
 parameters, or be other surrogates. Costs in masked slots are ignored.
 """
 
-from jaxsample.estimators._jax import evaluate as _evaluate
+from jaxsample.estimators import _definitions
+from jaxsample.estimators._averages import average
+from jaxsample.estimators._definitions import *  # noqa: F403
 from jaxsample.estimators._jax import weights
-from jaxsample.estimators._surrogates import Estimators as _Estimators
-from jaxsample.estimators._tools import Merged, Moments, average, gradient_moments, merge
+from jaxsample.estimators._merge import Merged, merge
+from jaxsample.estimators._moments import Moments, gradient_moments
 
-_estimators = _Estimators(_evaluate)
-unordered_set = _estimators.unordered_set
-priority = _estimators.priority
-sum_and_sample = _estimators.sum_and_sample
-leave_one_out = _estimators.leave_one_out
-exact = _estimators.exact
-
-__all__ = [
-    "Merged",
-    "Moments",
-    "average",
-    "exact",
-    "gradient_moments",
-    "leave_one_out",
-    "merge",
-    "priority",
-    "sum_and_sample",
-    "unordered_set",
-    "weights",
-]
+__all__ = ["Merged", "Moments", "average", "gradient_moments", "merge", "weights"]
+__all__ += _definitions.__all__

@@ -1,38 +1,54 @@
 """The estimators on JAX arrays."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsample._checks import Check, enforce
-from jaxsample._faults import Report
-from jaxsample._mesh import compiled
-from jaxsample._reading import read_narrowed
-from jaxsample.estimators import _rules
-from jaxsample.estimators._rules import Sample
+from jaxsample._src.backend.compilation import compiled
+from jaxsample._src.checks.enforce import Check, enforce
+from jaxsample._src.checks.faults import Report
+from jaxsample._src.inputs.weights import read_narrowed
+from jaxsample.estimators._rule import RULES, Estimator, Rule, Sample, Terms, rule_for_weights
+from jaxsample.estimators._surrogate import compute_terms, read_baseline, surrogate
 
 
-def evaluate(name: str, sample: Sample, costs: Any, baseline: Any, check: Check) -> Array:
-    _rules.require_kind(name, sample)
-    from_others, given = _rules.read_baseline(baseline, sample)
+def estimator(
+    *needs: type,
+    takes_baseline: bool = False,
+    takes_check: bool = True,
+    needs_whole_support: bool = False,
+) -> Callable[[Callable[..., Terms]], Estimator]:
+    """Register a function of one row as a `Rule`, and put the public JAX function in its place."""
+
+    def register(function: Callable[..., Terms]) -> Estimator:
+        rule = Rule(function, needs, takes_baseline, takes_check, needs_whole_support)
+        RULES[rule.name] = rule
+        return rule.as_estimator(_evaluate, "jaxsample.estimators")
+
+    return register
+
+
+def _evaluate(rule: Rule, sample: Sample, costs: Any, baseline: Any, check: Check) -> Array:
+    from_others, given = read_baseline(baseline, sample)
     given = None if given is None else read_narrowed(given, "baseline")
-    outcome = _surrogate(name, sample, *read_narrowed(costs, "costs"), given, from_others)
-    return enforce(f"estimators.{name}", outcome, check)
+    outcome = _surrogate(rule, sample, *read_narrowed(costs, "costs"), given, from_others)
+    return enforce(f"estimators.{rule.name}", outcome, check)
 
 
-@compiled("name", "from_others")
+@compiled("rule", "from_others")
 def _surrogate(
-    name: str,
+    rule: Rule,
     sample: Sample,
     costs: Array,
     residuals: Array | None,
     baseline: tuple[Array, Array | None] | None,
     from_others: bool,
 ) -> tuple[Array, Report]:
-    def terms(costs: Array) -> tuple[_rules.Terms, Report]:
-        return _rules.terms(name, sample, costs, from_others)
+    def terms(costs: Array) -> tuple[Terms, Report]:
+        return compute_terms(rule, sample, costs, from_others)
 
     dtype = jnp.result_type(costs, sample.log_probs)
     advantages = costs.astype(dtype)
@@ -49,8 +65,7 @@ def _surrogate(
         both = jax.vmap(terms, out_axes=((None, 0), None))(jnp.stack([advantages, residuals]))
         (weights, coefficients), report = both
         coefficients = coefficients.sum(axis=0)
-    surrogate = _rules.surrogate(jnp, lax.stop_gradient, sample, costs, (weights, coefficients))
-    return surrogate, report
+    return surrogate(jnp, lax.stop_gradient, sample, costs, (weights, coefficients)), report
 
 
 def weights(sample: Sample, estimator: str | None = None, *, check: Check = True) -> Array:
@@ -62,7 +77,5 @@ def weights(sample: Sample, estimator: str | None = None, *, check: Check = True
             "unordered_set" for a `Subset`, "leave_one_out" for `Draws` and "exact" for a `Beam`.
         check: Raise if the sample does not suit the estimator.
     """
-    name = estimator or _rules.usual_estimator(sample)
-    _rules.require_kind(name, sample)
-    outcome = _rules.terms(name, sample, sample.log_probs, False)
+    outcome = compute_terms(rule_for_weights(sample, estimator), sample, sample.log_probs, False)
     return enforce("estimators.weights", outcome, check)[0]

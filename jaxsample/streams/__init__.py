@@ -1,6 +1,6 @@
 """Index streams: pure functions of (seed, epoch, position), for sharding and exact resume."""
 
-from jaxsample._wide import Wide
+from jaxsample._src.numerics.uint64 import Wide
 from jaxsample.streams._balanced import Balanced, BalancedBatches
 from jaxsample.streams._base import Batch, Stream
 from jaxsample.streams._basic import Sequential, Shuffled, Uniform, Weighted

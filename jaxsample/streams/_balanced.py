@@ -11,10 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsample import _bits, _shuffle, _wide
-from jaxsample._bits import Purpose, Seed
-from jaxsample._inputs import MAX_ITEMS, pick, read_count
-from jaxsample._wide import Wide
+from jaxsample._src.algorithms.feistel_shuffle import cycle_seed, shuffle
+from jaxsample._src.backend.indexing import MAX_ITEMS, gather_clipped
+from jaxsample._src.backend.word_ops import as_word
+from jaxsample._src.inputs.arguments import read_count
+from jaxsample._src.numerics import uint64
+from jaxsample._src.numerics.philox import Purpose, Seed, derive_seed
+from jaxsample._src.numerics.uint64 import Wide
 from jaxsample.streams._base import ORDER_VERSION, Stream
 from jaxsample.streams._mixture import Mixture
 
@@ -52,7 +55,7 @@ class Balanced(Stream):
 
     def at(self, prepared: Wide, position: Wide) -> Array:
         places: Any = self._mixture._with(_seed=self._seed).at(prepared, position)
-        return pick(jnp.asarray(self._members), places)
+        return gather_clipped(jnp.asarray(self._members), places)
 
 
 class BalancedBatches(Stream):
@@ -93,18 +96,22 @@ class BalancedBatches(Stream):
         )
 
     def prepare(self, epoch: Array, key: Array) -> Wide:
-        return _wide.times(self._length, epoch)
+        return uint64.multiply_by_word(self._length, epoch)
 
     def at(self, prepared: Wide, position: Wide) -> Array:
         classes, per_class = self._shape
         total = len(self._counts)
-        slots = _wide.spread(_wide.add(prepared, position), classes)
+        slots = uint64.expand_range(uint64.add(prepared, position), classes)
         in_groups = functools.partial(_in_groups, self._seed, regroups=self._order_version > 1)
-        lap, chosen = in_groups(_bits.as_word(total), slots, classes, total)
+        lap, chosen = in_groups(as_word(total), slots, classes, total)
         chosen = chosen[..., None]
-        count, start = (pick(jnp.asarray(part), chosen) for part in (self._counts, self._starts))
-        _, offset = in_groups(count, _wide.spread(lap, per_class), per_class, chosen)
-        return pick(jnp.asarray(self._members), start + offset).reshape(*position.low.shape, -1)
+        count, start = (
+            gather_clipped(jnp.asarray(part), chosen) for part in (self._counts, self._starts)
+        )
+        _, offset = in_groups(count, uint64.expand_range(lap, per_class), per_class, chosen)
+        return gather_clipped(jnp.asarray(self._members), start + offset).reshape(
+            *position.low.shape, -1
+        )
 
 
 def _in_groups(
@@ -115,16 +122,16 @@ def _in_groups(
     One shuffle serves every lap until one ends with a whole group. Sharing it is what lets a group
     that spans two laps avoid repeats.
     """
-    lap, place = _wide.divide(count, _wide.widen(size))
+    lap, place = uint64.divide(count, uint64.from_word(size))
     period = group // jnp.gcd(size.astype(np.int32), group)
-    order, turn = _wide.divide(lap, _wide.widen(period))
+    order, turn = uint64.divide(lap, uint64.from_word(period))
     if regroups:
-        lap_seed = _bits.derive(seed, Purpose.REGROUP, *lap, tag)
+        lap_seed = derive_seed(seed, Purpose.REGROUP, *lap, tag)
         is_needed = (size > group) & (period > 1)
         # Elsewhere a size of one leaves the shuffle inside nothing to do.
         regrouped = _regroup(lap_seed, jnp.where(is_needed, size, 1), group, turn.low, place.low)
-        place = _wide.widen(jnp.where(is_needed, regrouped, place.low))
-    item = _shuffle.shuffle(_shuffle.lap_seed(seed, order, tag), _wide.widen(size), place)
+        place = uint64.from_word(jnp.where(is_needed, regrouped, place.low))
+    item = shuffle(cycle_seed(seed, order, tag), uint64.from_word(size), place)
     return lap, item.low.astype(np.int32)
 
 
@@ -137,14 +144,14 @@ def _regroup(seed: Seed, size: Array, group: int, turn: Array, place: Array) -> 
     """
 
     def product_modulo(a: Array, b: Any, modulus: Any) -> Array:
-        return _wide.divide(_wide.product(a, b), _wide.widen(modulus))[1].low
+        return uint64.divide(uint64.multiply_words(a, b), uint64.from_word(modulus))[1].low
 
     head = (group - product_modulo(turn, size, group)) % group
     tail = product_modulo(turn + 1, size, group)
     middle = jnp.where(size > head + tail, size - head - tail, 1)
     is_middle = (place >= head) & (place < size - tail)
-    within = _wide.widen(jnp.where(is_middle, place - head, 0))
-    shuffled = head + tail + _shuffle.shuffle(seed, _wide.widen(middle), within).low
+    within = uint64.from_word(jnp.where(is_middle, place - head, 0))
+    shuffled = head + tail + shuffle(seed, uint64.from_word(middle), within).low
     unshuffled = jnp.where(place < head, place, head + place - (size - tail))
     from_head = jnp.where(is_middle, shuffled, unshuffled)
     head_start = (product_modulo(turn + 1, group, size) + size - head) % size

@@ -1,6 +1,5 @@
 """The stream interface, and the batching that every stream shares."""
 
-import abc
 import functools
 import hashlib
 import numbers
@@ -12,22 +11,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsample import _bits, _wide
-from jaxsample._bits import Purpose, Seed
-from jaxsample._export import exportable
-from jaxsample._inputs import MAX_ITEMS, read_count, read_flag, require_integer
-from jaxsample._mesh import compiled
-from jaxsample._rows import vary_as
-from jaxsample._wide import Wide
-from jaxsample.streams import _settings
-from jaxsample.streams._settings import Setting, Settings
-from jaxsample.streams._steps import Layout, Step, find_slots
+from jaxsample._src.backend import tuning
+from jaxsample._src.backend.compilation import compiled
+from jaxsample._src.backend.export import exportable
+from jaxsample._src.backend.indexing import MAX_ITEMS
+from jaxsample._src.backend.meshes import tree_varying_like
+from jaxsample._src.backend.word_ops import as_word
+from jaxsample._src.inputs.arguments import read_count, read_flag
+from jaxsample._src.inputs.arrays import require_integer
+from jaxsample._src.numerics import uint64
+from jaxsample._src.numerics.philox import Purpose, Seed, derive_seed, seed_of
+from jaxsample._src.numerics.uint64 import Wide
+from jaxsample.streams._settings import (
+    Setting,
+    Settings,
+    as_keys,
+    draw_settings,
+    item_seeds,
+    look_up_options,
+    read_settings,
+)
+from jaxsample.streams._steps import BatchLayout, Step, find_slots
 
-MAX_LENGTH = 2**62
+MAX_EPOCH_LENGTH = 2**62
 MAX_EPOCH = 2**32 - 1
 # In version 1, `Weighted` broke ties by index, and `BalancedBatches` did not regroup each lap.
 ORDER_VERSION = 2
-_WINDOW = 256
 
 
 @exportable
@@ -47,10 +56,17 @@ class Batch(NamedTuple):
     settings: dict[str, Array]
 
 
-class Stream(abc.ABC):
+class PreparedEpoch(NamedTuple):
+    """An epoch's seed, and what the stream's `prepare` returned for it."""
+
+    seed: Seed
+    prepared: Any
+
+
+class Stream:
     """An order of indices for each epoch, as a pure function of (seed, epoch, position).
 
-    A stream is a frozen pytree. To write one, call `super().__init__` and define `at`; also
+    A stream is a frozen pytree. To write one, call `super().__init__` and define `index_at`; also
     define `prepare` if an epoch needs work up front. Attributes are pytree children, apart from
     those named in `static`.
 
@@ -62,31 +78,47 @@ class Stream(abc.ABC):
     static: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, key: Array | int, length: int) -> None:
+        if type(self).at is Stream.at:
+            if type(self).index_at is Stream.index_at:
+                raise TypeError(f"{type(self).__name__} must define index_at")
+            read_count(length, "the length of a stream that defines index_at", 1, MAX_ITEMS)
         self._seed = read_seed(key)
-        self._length = _wide.from_int(read_count(length, "length", 1, MAX_LENGTH))
+        self._length = uint64.from_int(read_count(length, "length", 1, MAX_EPOCH_LENGTH))
 
     def prepare(self, epoch: Array, key: Array) -> Any:
-        """What `at` needs for one epoch. By default that is `key`, the epoch's own PRNG key."""
+        """What `index_at` needs for one epoch. By default that is `key`, the epoch's PRNG key."""
         return key
 
-    @abc.abstractmethod
+    def index_at(self, prepared: Any, position: Array) -> Array:
+        """The index at each position of an epoch. Define this in a stream of your own.
+
+        Args:
+            prepared: What `prepare` returned for the epoch.
+            position: A traced int32 array of any shape, whose values are below `length`.
+
+        Returns:
+            Integer indices in the shape of `position`.
+        """
+        return _require_int32(self.at(prepared, uint64.from_word(position)))
+
     def at(self, prepared: Any, position: Wide) -> Array | Wide:
-        """The index at each position below `length`, in traceable code.
+        """`index_at` in 64 bits. Define it instead for 2**31 positions or items, or more.
 
         `position.low` is the whole position in a stream of up to 2**32. Return int32, or `Wide`
         for indices that int32 cannot hold.
         """
+        return self.index_at(prepared, position.low.astype(np.int32))
 
     @property
     def length(self) -> int:
         """The number of positions in an epoch."""
-        return _wide.to_int(self._length)
+        return uint64.to_int(self._length)
 
     def steps_per_epoch(
         self, batch_size: int, num_replicas: int = 1, drop_last: bool = False
     ) -> int:
         """How many steps of `batch` make one epoch."""
-        steps, rest = divmod(self.length, Layout.read(batch_size, num_replicas).span)
+        steps, rest = divmod(self.length, BatchLayout.read(batch_size, num_replicas).span)
         return steps + (rest > 0 and not read_flag(drop_last, "drop_last"))
 
     def batch(
@@ -115,27 +147,30 @@ class Stream(abc.ABC):
             >>> js.streams.Sequential(5).batch(1, 3)[:2]
             (Array([3, 4, 0], dtype=int32), Array([ True,  True, False], dtype=bool))
         """
-        layout = Layout.read(batch_size, num_replicas, drop_last, endless)
+        self._require_item_indices()
+        layout = BatchLayout.read(batch_size, num_replicas, drop_last, endless)
         wanted = Step.read(step, num_replicas, rank)
         known_length = not isinstance(self._length.low, jax.core.Tracer)
         if drop_last and not endless and known_length and self.length < layout.span:
             raise ValueError(f"drop_last leaves no step: {self.length} items, {layout.span} a step")
-        batch = _batch(self, wanted, layout, _settings.read_settings(settings or {}))
-        return batch._replace(settings=_settings.look_up_options(settings or {}, batch.settings))
+        batch = _batch(self, wanted, layout, read_settings(settings or {}))
+        return batch._replace(settings=look_up_options(settings or {}, batch.settings))
 
     def epoch(self, epoch: Array | int) -> "Stream":
         """One epoch with `prepare` already done, as a stream that repeats it."""
         if not isinstance(epoch, jax.core.Tracer):
-            epoch = _bits.as_word(np.uint32(read_count(epoch, "epoch", 0, MAX_EPOCH)))
+            epoch = as_word(np.uint32(read_count(epoch, "epoch", 0, MAX_EPOCH)))
         return _one_epoch(self, epoch)
 
-    def _open(self, epoch: Array) -> tuple[Seed, Any]:
-        """The epoch's seed, and what `prepare` makes of it."""
+    def _prepare_epoch(self, epoch: Array) -> PreparedEpoch:
         seed = self._epoch_seed(epoch)
-        return seed, self.prepare(_bits.as_word(epoch), _settings.as_keys(Wide(*seed)))
+        return PreparedEpoch(seed, self.prepare(as_word(epoch), as_keys(Wide(*seed))))
 
     def _epoch_seed(self, epoch: Array) -> Seed:
-        return _bits.derive(self._seed, Purpose.EPOCH, epoch)
+        return derive_seed(self._seed, Purpose.EPOCH, epoch)
+
+    def _require_item_indices(self) -> None:
+        """Raise if this stream's indices would be mistaken for those of items."""
 
     def _in_order_version(self, version: int) -> "Stream":
         """The stream in which a saved epoch goes on. Most orders have only ever had one version."""
@@ -158,6 +193,12 @@ class Stream(abc.ABC):
         super().__setattr__(name, value)
 
     def __init_subclass__(cls) -> None:
+        if "index_at" in vars(cls) and "at" not in vars(cls) and cls.at is not Stream.at:
+            raise TypeError(
+                f"{cls.__name__} inherits `at`, which would bypass its index_at: keep the other "
+                "stream as an attribute, and call that stream's index_at"
+            )
+
         def flatten(stream: Stream) -> tuple[list[Any], Any]:
             children = {k: v for k, v in vars(stream).items() if k not in cls.static}
             static = tuple((name, getattr(stream, name)) for name in cls.static)
@@ -177,7 +218,7 @@ class Stream(abc.ABC):
 
 class _OneEpoch(Stream):
     def __init__(self, stream: Stream, epoch: Array) -> None:
-        self._seed, self._prepared = stream._open(epoch)
+        self._seed, self._prepared = stream._prepare_epoch(epoch)
         self._length, self._stream = stream._length, stream
 
     def epoch(self, epoch: Array | int) -> Stream:
@@ -185,6 +226,9 @@ class _OneEpoch(Stream):
 
     def _epoch_seed(self, epoch: Array) -> Seed:
         return self._seed
+
+    def _require_item_indices(self) -> None:
+        self._stream._require_item_indices()
 
     def _in_order_version(self, version: int) -> Stream:
         return self._with(_stream=self._stream._in_order_version(version))
@@ -204,58 +248,61 @@ def _one_epoch(stream: Stream, epoch: Array) -> Stream:
 
 def read_seed(key: Array | int) -> Seed:
     if isinstance(key, Array) or np.ndim(key):
-        return _bits.seed_of(key)  # type: ignore[arg-type]
+        return seed_of(key)  # type: ignore[arg-type]
     if not isinstance(key, numbers.Integral):
         raise TypeError(f"a seed must be an integer or a PRNG key, got {key!r}")
     seed = int(key)
     if not 0 <= seed < 2**64:
         seed = int.from_bytes(hashlib.sha256(hex(seed).encode()).digest()[:8])
-    return Seed(*_wide.from_int(seed))
+    return Seed(*uint64.from_int(seed))
 
 
 @compiled("layout", "settings")
-def _batch(stream: Stream, step: Step, layout: Layout, settings: Settings) -> Batch:
+def _batch(stream: Stream, step: Step, layout: BatchLayout, settings: Settings) -> Batch:
     epoch, step_in_epoch, laps, position, is_real = find_slots(step, layout, stream._length)
     if layout.endless:
         mask = laps.high == 0
         indices, seeds = _read_across_epochs(stream, laps.low, position)
     else:
         mask = laps.low == 0
-        indices, seeds = _read(stream, stream._open(epoch), position)
-    drawn = _settings.draw_settings(stream._epoch_seed(epoch), settings, step_in_epoch)
-    return Batch(indices, mask & is_real, _settings.as_keys(seeds), drawn)
+        indices, seeds = _read(stream, stream._prepare_epoch(epoch), position)
+    drawn = draw_settings(stream._epoch_seed(epoch), settings, step_in_epoch)
+    return Batch(indices, mask & is_real, as_keys(seeds), drawn)
 
 
-def _read(stream: Stream, opened: tuple[Seed, Any], position: Wide) -> tuple[Array, Wide]:
-    indices = stream.at(opened[1], position)
+def _require_int32(indices: Array | Wide) -> Array:
     if isinstance(indices, Wide):
         raise ValueError(f"JAX indices are int32: read over {MAX_ITEMS} items through torch_compat")
-    return indices.astype(np.int32), _settings.item_seeds(opened[0], position)
+    return indices.astype(np.int32)
+
+
+def _read(stream: Stream, epoch: PreparedEpoch, position: Wide) -> tuple[Array, Wide]:
+    return _require_int32(stream.at(epoch.prepared, position)), item_seeds(epoch.seed, position)
 
 
 def _read_across_epochs(stream: Stream, epochs: Array, position: Wide) -> tuple[Array, Wide]:
     """Prepare each epoch once and read its stretch in windows, so that short epochs cost little."""
-    shape, size, width = epochs.T.shape, epochs.size, min(epochs.size, _WINDOW)
+    shape, size, width = epochs.T.shape, epochs.size, min(epochs.size, tuning.ENDLESS_READ_WINDOW)
     epochs = epochs.T.ravel()  # in the order of the stream, and so sorted
     position = jax.tree.map(lambda part: jnp.pad(part.T.ravel(), (0, width)), position)
 
     def read_epoch(state: tuple[Array, Any]) -> tuple[Array, Any]:
         start, found = state
-        opened = stream._open(epochs[start])
+        epoch = stream._prepare_epoch(epochs[start])
         end = jnp.searchsorted(epochs, epochs[start], side="right").astype(np.int32)
 
         def read_window(number: Array, found: Any) -> Any:
             at = start + number * width  # what runs past `end` is overwritten by the next epoch
             window = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, at, width), position)
             put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=at, axis=0)
-            return jax.tree.map(put, found, _read(stream, opened, window))
+            return jax.tree.map(put, found, _read(stream, epoch, window))
 
         found = lax.fori_loop(np.int32(0), -((start - end) // width), read_window, found)
         return jnp.maximum(end, start + 1), found
 
-    shapes = jax.eval_shape(lambda: _read(stream, stream._open(epochs[0]), position))
+    shapes = jax.eval_shape(lambda: _read(stream, stream._prepare_epoch(epochs[0]), position))
     blank = jnp.int32(0), jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-    blank = vary_as(blank, stream, epochs)
+    blank = tree_varying_like(blank, stream, epochs)
     _, found = lax.while_loop(lambda state: state[0] < size, read_epoch, blank)
     return jax.tree.map(
         lambda x: x[:size].reshape(shape + x.shape[1:]).swapaxes(0, len(shape) - 1), found

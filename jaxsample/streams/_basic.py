@@ -7,15 +7,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsample import _bits, _race, _shuffle, _tree, _urn, _wide
-from jaxsample._bits import Purpose
-from jaxsample._checks import Check, enforce
-from jaxsample._inputs import MAX_ITEMS, pick, read_count, read_flag
-from jaxsample._reading import read_weights
-from jaxsample._wide import Wide
+from jaxsample._src.algorithms.alias_pool import MAX_POOL_ITEMS, pool_from_weights
+from jaxsample._src.algorithms.feistel_shuffle import cycle_seed, cycled_shuffle, shuffle
+from jaxsample._src.algorithms.gumbel_top_k import (
+    gumbel_top_k_indices,
+    locate_distinct_fault,
+    report_distinct_draw,
+    require_enough_items,
+)
+from jaxsample._src.algorithms.tree_descent import build_tree
+from jaxsample._src.backend.indexing import MAX_ITEMS, gather_clipped
+from jaxsample._src.backend.word_ops import as_word
+from jaxsample._src.checks.enforce import Check, enforce
+from jaxsample._src.inputs.arguments import read_count, read_flag
+from jaxsample._src.inputs.weights import read_weights
+from jaxsample._src.numerics import uint64
+from jaxsample._src.numerics.philox import Purpose, random_words, seed_of
+from jaxsample._src.numerics.uint64 import Wide
 from jaxsample.streams._base import ORDER_VERSION, Stream
 
-MAX_SIZE = 2**44  # 64 random bits are uniform to 1e-6 below this
+MAX_STREAM_ITEMS = 2**44  # 64 random bits are uniform to 1e-6 below this
 
 
 class _OverRange(Stream):
@@ -24,9 +35,9 @@ class _OverRange(Stream):
     static: ClassVar[tuple[str, ...]] = ("_is_wide",)
 
     def __init__(self, key: Array | int, size: int, length: int | None = None) -> None:
-        size = read_count(size, "size", 1, MAX_SIZE)
+        size = read_count(size, "size", 1, MAX_STREAM_ITEMS)
         super().__init__(key, size if length is None else length)
-        self._size = _wide.from_int(size)
+        self._size = uint64.from_int(size)
         self._is_wide = size > MAX_ITEMS
 
     def _narrow(self, indices: Wide) -> Array | Wide:
@@ -58,14 +69,14 @@ class Shuffled(_OverRange):
 
     def __init__(self, key: Array | int, size: int, length: int | None = None) -> None:
         super().__init__(key, size, length)
-        self._repeats = self.length > _wide.to_int(self._size)
+        self._repeats = self.length > uint64.to_int(self._size)
 
     def at(self, prepared: Array, position: Wide) -> Array | Wide:
-        seed = _bits.seed_of(prepared)
+        seed = seed_of(prepared)
         if self._repeats:
-            return self._narrow(_shuffle.shuffle_again_and_again(seed, self._size, position))
-        first_lap = _shuffle.lap_seed(seed, _wide.widen(0))
-        return self._narrow(_shuffle.shuffle(first_lap, self._size, position))
+            return self._narrow(cycled_shuffle(seed, self._size, position))
+        first_lap = cycle_seed(seed, uint64.from_word(0))
+        return self._narrow(shuffle(first_lap, self._size, position))
 
 
 class Uniform(_OverRange):
@@ -75,8 +86,8 @@ class Uniform(_OverRange):
     """
 
     def at(self, prepared: Array, position: Wide) -> Array | Wide:
-        high, low, _, _ = _bits.words(_bits.seed_of(prepared), Purpose.UNIFORM, *position)
-        return self._narrow(_wide.upper_product(Wide(high, low), self._size))
+        high, low, _, _ = random_words(seed_of(prepared), Purpose.UNIFORM, *position)
+        return self._narrow(uint64.multiply_high(Wide(high, low), self._size))
 
 
 class Weighted(Stream):
@@ -99,35 +110,35 @@ class Weighted(Stream):
         check: Check = True,
     ) -> None:
         replace = read_flag(replace, "replace")
-        most = _urn.MAX_SIZE if replace else MAX_ITEMS
-        rows = read_weights(weights, logits, deep=not replace, most=most)
+        most = MAX_POOL_ITEMS if replace else MAX_ITEMS
+        rows = read_weights(weights, logits, keeps_tiny=not replace, most=most)
         if rows.batch_shape:
             raise ValueError(f"expected one weight for each item, got shape {rows.values.shape}")
         super().__init__(key, rows.size if length is None else length)
         self._order_version = ORDER_VERSION
         self._distinct = 0 if replace else self.length
         if replace:
-            self._source = enforce("streams.Weighted", _urn.from_weights(rows), check, rows.locate)
+            self._source = enforce("streams.Weighted", pool_from_weights(rows), check, rows.locate)
         else:
-            _race.require_room(self.length, rows.size)
+            require_enough_items(self.length, rows.size)
             # A copy, so that writing to the caller's array changes nothing.
             rows = lax.stop_gradient(jax.tree.map(jnp.array, rows))
-            fault = _race.fault_of(rows, self.length)
+            fault = report_distinct_draw(rows, self.length)
             self._source = enforce(
                 "streams.Weighted",
                 (rows, fault),
                 check,
-                lambda f: _race.locate(rows, self.length, f),
+                lambda f: locate_distinct_fault(rows, self.length, f),
             )
 
     def prepare(self, epoch: Array, key: Array) -> Any:
         if not self._distinct:
             return key
-        tree = _tree.build(self._source)
-        seed, shuffles_ties = _bits.seed_of(key), self._order_version > 1
-        return _race.first(seed, _bits.as_word(0), tree, self._distinct, shuffles_ties)[0]
+        tree = build_tree(self._source)
+        seed, shuffles_ties = seed_of(key), self._order_version > 1
+        return gumbel_top_k_indices(seed, as_word(0), tree, self._distinct, shuffles_ties)[0]
 
     def at(self, prepared: Array, position: Wide) -> Array:
         if self._distinct:
-            return pick(prepared, position.low.astype(np.int32))
-        return self._source.draw(_bits.words(_bits.seed_of(prepared), Purpose.URN, *position))
+            return gather_clipped(prepared, position.low.astype(np.int32))
+        return self._source.draw(random_words(seed_of(prepared), Purpose.ALIAS_POOL, *position))

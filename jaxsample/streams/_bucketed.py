@@ -1,19 +1,25 @@
 """Batches of similar length under a budget of padded tokens."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsample import _bits, _shuffle, _wide
-from jaxsample._export import exportable
-from jaxsample._inputs import MAX_ITEMS, pick, read_count, read_indices
-from jaxsample._mesh import compiled
-from jaxsample._wide import Wide
+from jaxsample._src.algorithms.feistel_shuffle import cycle_seed, shuffle, shuffle_int32
+from jaxsample._src.backend.compilation import compiled
+from jaxsample._src.backend.export import exportable
+from jaxsample._src.backend.indexing import MAX_ITEMS, gather_clipped
+from jaxsample._src.inputs.arguments import read_count
+from jaxsample._src.inputs.arrays import read_indices
+from jaxsample._src.numerics import uint64
+from jaxsample._src.numerics.philox import seed_of
+from jaxsample._src.numerics.uint64 import Wide
 from jaxsample.streams._balanced import group_by_class
 from jaxsample.streams._base import Stream
-from jaxsample.streams._steps import Layout, Step, find_slots
+from jaxsample.streams._steps import BatchLayout, Step, find_slots
+
+Count = TypeVar("Count", int, Array)
 
 _CANDIDATES = 1024  # bounds the search for boundaries, which is quadratic
 
@@ -36,7 +42,7 @@ class BucketBatch(NamedTuple):
 class Bucketed(Stream):
     """Each item once an epoch, in batches whose count times longest length fits `max_tokens`.
 
-    A position is a whole batch, and its index is the batch's number. Read it with `take`.
+    Batches differ in size, so read them with `take`: `batch` raises. A position is a whole batch.
     Bucket boundaries are those that waste the fewest tokens.
 
     Args:
@@ -54,7 +60,7 @@ class Bucketed(Stream):
         ((3, 3), (1, 10))
     """
 
-    static = ("shapes",)
+    static = ("shapes", "_gives_numbers")
 
     def __init__(
         self,
@@ -80,11 +86,28 @@ class Bucketed(Stream):
             [counts, counts.cumsum() - counts, batches.cumsum() - batches], np.int32
         )
         self._largest = self._first_batches[sizes.argmax()]
+        self._gives_numbers = False
+
+    def batch_numbers(self) -> "Bucketed":
+        """This stream, with a `batch` whose indices are the numbers of batches, not of items.
+
+        Its `batch(step, 1, settings=...)` gives the settings and a key for the batch that
+        `take(step)` gives.
+        """
+        return self._with(_gives_numbers=True)
+
+    def _require_item_indices(self) -> None:
+        if not self._gives_numbers:
+            raise TypeError(
+                "a Bucketed stream's indices number its batches, not its items. For the items, "
+                "call take(step), or in torch use BucketBatchSampler. For the numbers, or for "
+                "settings and keys, read stream.batch_numbers()"
+            )
 
     def at(self, prepared: Array, position: Wide) -> Array:
         """One of the largest batches comes last, so that spare ranks can share it."""
-        others = _wide.widen(jnp.maximum(self._length.low - 1, 1))
-        number = _shuffle.shuffle(_bits.seed_of(prepared), others, position).low.astype(np.int32)
+        others = uint64.from_word(jnp.maximum(self._length.low - 1, 1))
+        number = shuffle(seed_of(prepared), others, position).low.astype(np.int32)
         return jnp.where(
             position.low == self._length.low - 1, self._largest, number + (number >= self._largest)
         )
@@ -97,38 +120,65 @@ class Bucketed(Stream):
         All ranks get `steps_per_epoch(1, num_replicas)` batches an epoch, because the ranks that
         the last step would leave idle share its last batch.
         """
-        layout = Layout.read(1, num_replicas)
+        layout = BatchLayout.read(1, num_replicas)
         return _take(self, Step.read(step, num_replicas, rank), layout)
 
-    def _fill(
-        self, key: Array, number: Array, piece: Array | int = 0, pieces: Array | int = 1
+    def _items_of(
+        self, key: Array, number: Array, first_slot: Array | int = 0, stride: Array | int = 1
     ) -> BucketBatch:
-        """The items of each numbered batch, or every `pieces`-th of them from `piece` on."""
+        """The items of each numbered batch, or every `stride`-th one from `first_slot` on."""
         bucket = (number[..., None] >= self._first_batches).sum(-1, dtype=np.int32) - 1
         sizes = np.array([size for size, _ in self.shapes], np.int32)
         size, count, start, first_batch = (
-            pick(jnp.asarray(part), bucket)[..., None]
+            gather_clipped(jnp.asarray(part), bucket)[..., None]
             for part in (sizes, self._counts, self._starts, self._first_batches)
         )
-        first, stride = jnp.expand_dims(piece, -1), jnp.expand_dims(pieces, -1)
-        slots = first + lax.iota(np.int32, sizes.max()) * stride
+        steps = lax.iota(np.int32, sizes.max()) * jnp.expand_dims(stride, -1)
+        slots = jnp.expand_dims(first_slot, -1) + steps
         places = (number[..., None] - first_batch) * size + slots
         mask = (slots < size) & (places < count)
-        seed = _shuffle.lap_seed(_bits.seed_of(key), _wide.widen(0), bucket[..., None])
-        offsets = _shuffle.shuffle_narrow(seed, count, jnp.where(mask, places, 0))
-        return BucketBatch(pick(jnp.asarray(self._members), start + offsets), mask, bucket)
+        seed = cycle_seed(seed_of(key), uint64.from_word(0), bucket[..., None])
+        offsets = shuffle_int32(seed, count, jnp.where(mask, places, 0))
+        return BucketBatch(
+            gather_clipped(jnp.asarray(self._members), start + offsets), mask, bucket
+        )
+
+
+def share_last_batch(
+    position: Count, rank: Count, replicas: int, length: Count, width: int, may_be_empty: bool
+) -> tuple[Count, Count]:
+    """The slots of its batch that a rank reads, as the first slot and a stride.
+
+    The epoch's last batch is dealt out between the rank that it falls to and all later ranks of
+    that step, which would otherwise be idle. Any earlier batch is read whole.
+
+    Args:
+        position: Where the rank stands in the epoch. For an idle rank, this is past the end.
+        rank: The rank's number.
+        replicas: The number of ranks.
+        length: The number of batches in an epoch.
+        width: The number of items in the last batch.
+        may_be_empty: What happens if more ranks share the batch than it has items. With a mask,
+            the spare ranks can go empty. A DataLoader cannot, so there they repeat an item.
+    """
+    turn = position - (length - 1)  # 0 for the rank that the last batch falls to
+    is_shared, sharers = turn >= 0, replicas - (rank - turn)
+    first_slot = turn if may_be_empty else turn % width
+    return is_shared * first_slot, 1 + is_shared * (sharers - 1)
 
 
 @compiled("layout")
-def _take(stream: Bucketed, step: Step, layout: Layout) -> BucketBatch:
+def _take(stream: Bucketed, step: Step, layout: BatchLayout) -> BucketBatch:
     slots, length = find_slots(step, layout, stream._length), stream._length.low.astype(np.int32)
-    # Ranks at or past the epoch's last batch each get a piece of it.
-    place = (slots.laps.low * stream._length.low + slots.position.low).astype(np.int32)[..., 0]
-    piece = place - (length - 1)
-    pieces = jnp.where(piece >= 0, layout.replicas - (length - 1) % layout.replicas, 1)
-    _, key = stream._open(slots.epoch)
-    numbers = stream.at(key, _wide.widen(jnp.minimum(place, length - 1)))
-    batch = stream._fill(key, numbers, jnp.maximum(piece, 0), pieces)
+    unwrapped = slots.laps.low * stream._length.low + slots.position.low
+    position, replicas = unwrapped.astype(np.int32)[..., 0], layout.replicas
+    width = max(size for size, _ in stream.shapes)
+    share = share_last_batch(
+        position, position % replicas, replicas, length, width, may_be_empty=True
+    )
+    key = stream._prepare_epoch(slots.epoch).prepared
+    numbers = stream.at(key, uint64.from_word(jnp.minimum(position, length - 1)))
+    batch = stream._items_of(key, numbers, *share)
     return batch._replace(mask=batch.mask & slots.is_real)
 
 

@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsample import _bits
-from jaxsample._bits import Purpose, Seed
-from jaxsample._inputs import MAX_ITEMS, read_count, read_data, take
-from jaxsample._wide import Wide
+from jaxsample._src.backend.indexing import MAX_ITEMS, take
+from jaxsample._src.inputs.arguments import read_count
+from jaxsample._src.inputs.arrays import read_data
+from jaxsample._src.numerics.philox import Purpose, Seed, random_words
+from jaxsample._src.numerics.uint64 import Wide
+from jaxsample._src.numerics.variates import fraction_as_float, scale_fraction
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Integers:
             )
 
     def draw(self, high: Array, low: Array) -> Array:
-        offset = _bits.scale(high, low, self.high + self.inclusive - self.low)[0]
+        offset = scale_fraction(high, low, self.high + self.inclusive - self.low)[0]
         return offset.astype(np.int32) + self.low
 
 
@@ -63,7 +65,7 @@ class Reals:
         return nearest if float(nearest) < self.high else np.nextafter(nearest, np.float32("-inf"))
 
     def draw(self, high: Array, low: Array) -> Array:
-        share = _bits.unit(high, low)
+        share = fraction_as_float(high, low)
         return ((1 - share) * self.low + share * self.high).clip(self._first, self._last)
 
 
@@ -100,7 +102,7 @@ def draw_settings(seed: Seed, settings: Settings, step: Wide) -> dict[str, Array
     """Each setting is addressed by its name, so that adding one changes no other."""
     return {
         name: setting.draw(
-            *_bits.words(seed, Purpose.SETTING, *step, np.uint32(zlib.crc32(name.encode())))[:2]
+            *random_words(seed, Purpose.SETTING, *step, np.uint32(zlib.crc32(name.encode())))[:2]
         )
         for name, setting in settings
     }
@@ -117,7 +119,7 @@ def look_up_options(settings: Mapping[str, Setting], drawn: dict[str, Array]) ->
 
 def item_seeds(seed: Seed, position: Wide) -> Wide:
     """63 random bits for each position, which fit an int64."""
-    high, low, _, _ = _bits.words(seed, Purpose.ITEM, *position)
+    high, low, _, _ = random_words(seed, Purpose.ITEM, *position)
     return Wide(high >> 1, low)
 
 

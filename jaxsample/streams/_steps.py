@@ -6,12 +6,15 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxsample import _bits, _wide
-from jaxsample._inputs import MAX_ITEMS, in_range, read_count, read_flag, require_integer
-from jaxsample._wide import Wide
+from jaxsample._src.backend.indexing import MAX_ITEMS, counters, in_range
+from jaxsample._src.backend.word_ops import as_word
+from jaxsample._src.inputs.arguments import read_count, read_flag
+from jaxsample._src.inputs.arrays import require_integer
+from jaxsample._src.numerics import uint64
+from jaxsample._src.numerics.uint64 import Wide
 
 
-class Layout(NamedTuple):
+class BatchLayout(NamedTuple):
     batch_size: int
     replicas: int
     drop_last: bool
@@ -20,7 +23,7 @@ class Layout(NamedTuple):
     @classmethod
     def read(
         cls, batch_size: int, replicas: int | None, drop_last: bool = False, endless: bool = False
-    ) -> "Layout":
+    ) -> "BatchLayout":
         replicas = 1 if replicas is None else read_count(replicas, "num_replicas", 1)
         batch_size = read_count(batch_size, "batch_size", 1, MAX_ITEMS // replicas)
         flags = read_flag(drop_last, "drop_last"), read_flag(endless, "endless")
@@ -58,27 +61,30 @@ class Slots(NamedTuple):
     is_real: Array  # False for a traced step or rank that is out of range
 
 
-def find_slots(step: Step, layout: Layout, length: Wide) -> Slots:
+def find_slots(step: Step, layout: BatchLayout, length: Wide) -> Slots:
     require_integer(step.number, "step")
     if step.rank is not None:
         require_integer(step.rank, "rank")
     ranks = lax.iota(np.int32, layout.replicas)[:, None] if step.rank is None else step.rank
-    rounds = _bits.counters((*ranks.shape[1:], layout.batch_size))
-    offsets = _wide.widen(rounds * layout.replicas + _bits.as_word(ranks))
+    rounds = counters((*ranks.shape[1:], layout.batch_size))
+    offsets = uint64.from_word(rounds * layout.replicas + as_word(ranks))
     epoch, step_in_epoch = _split(step.number, length, layout)
-    laps, position = _wide.divide(
-        _wide.add(_wide.times(step_in_epoch, layout.span), offsets), length
+    laps, position = uint64.divide(
+        uint64.add(uint64.multiply_by_word(step_in_epoch, layout.span), offsets), length
     )
-    fits = (step.number >= 0) & (step.number == _bits.as_word(step.number))
+    fits = (step.number >= 0) & (step.number == as_word(step.number))
     return Slots(epoch, step_in_epoch, laps, position, fits & in_range(ranks, layout.replicas))
 
 
-def _split(step: Array, length: Wide, layout: Layout) -> tuple[Array, Wide]:
+def _split(step: Array, length: Wide, layout: BatchLayout) -> tuple[Array, Wide]:
     """The epoch, and the step within it. An endless run is all one epoch."""
     if layout.endless:
-        return _bits.as_word(0), _wide.widen(step)
-    span, spare = _wide.widen(layout.span), _wide.widen(0 if layout.drop_last else layout.span - 1)
-    steps, _ = _wide.divide(_wide.add(length, spare), span)
-    steps = _wide.where(_wide.less(length, span), _wide.widen(1), steps)
-    epoch, step_in_epoch = _wide.divide(_wide.widen(step), steps)
+        return as_word(0), uint64.from_word(step)
+    span, spare = (
+        uint64.from_word(layout.span),
+        uint64.from_word(0 if layout.drop_last else layout.span - 1),
+    )
+    steps, _ = uint64.divide(uint64.add(length, spare), span)
+    steps = uint64.where(uint64.less(length, span), uint64.from_word(1), steps)
+    epoch, step_in_epoch = uint64.divide(uint64.from_word(step), steps)
     return epoch.low, step_in_epoch

@@ -13,7 +13,9 @@ WEIGHTS = torch.tensor([1.0, 0.0, 2.0, 5.0])
 @pytest.fixture(autouse=True, params=["in JAX", "on the host"])
 def seeded(request, monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(multinomial, "MOST_ON_HOST", -1 if request.param == "in JAX" else 2**62)
+    monkeypatch.setattr(
+        multinomial, "MAX_HOST_DRAW_SIZE", -1 if request.param == "in JAX" else 2**62
+    )
 
 
 @pytest.mark.parametrize("replacement", [True, False])

@@ -155,7 +155,7 @@ def test_a_mixture_reads_a_concat_dataset():
 
 
 def test_an_interrupted_update_leaves_the_draws_true_to_the_priorities(monkeypatch):
-    sampler, update = tc.PrioritizedSampler([1, 0], 1000, seed=0), priorities._update_in_place
+    sampler, update = tc.PrioritizedSampler([1, 0], 1000, seed=0), priorities.apply_update_in_place
     iterator = iter(sampler)
     assert next(iterator) == 0
 
@@ -163,7 +163,7 @@ def test_an_interrupted_update_leaves_the_draws_true_to_the_priorities(monkeypat
         update(*arguments)  # which uses up the donated tree
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(priorities, "_update_in_place", interrupted)
+    monkeypatch.setattr(priorities, "apply_update_in_place", interrupted)
     with pytest.raises(KeyboardInterrupt):
         sampler.update([0, 1], [0, 1])
     assert sampler.priorities.tolist() == [0, 1]

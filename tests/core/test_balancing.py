@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from jaxsample._wide import from_int, to_int
+from jaxsample._src.numerics.uint64 import from_int, to_int
 from jaxsample.streams import Balanced, BalancedBatches, Bucketed, Mixture
 from jaxsample.streams._mixture import _place_in_run
 from tests.stats import assert_follows, assert_uniform

@@ -7,8 +7,10 @@ import pandas as pd
 import pytest
 
 import jaxsample as js
-from jaxsample import _bits, _tree, _urn
-from jaxsample._reading import read_weights
+from jaxsample._src.algorithms.alias_pool import draw_by_pool_and_descent
+from jaxsample._src.algorithms.tree_descent import build_tree
+from jaxsample._src.inputs.weights import read_weights
+from jaxsample._src.numerics.philox import seed_of
 from tests.oracles import normalise
 from tests.stats import assert_follows, assert_uniform
 
@@ -45,9 +47,9 @@ def test_rows_are_drawn_independently(draw):
 def test_an_urn_may_stand_at_any_height_of_the_tree(height):
     rng = np.random.default_rng(0)
     weights = np.float32(rng.random((2, 131)) * (rng.random((2, 131)) < 0.7))
-    tree, numbers = _tree.build(read_weights(weights)), np.arange(200_000, dtype=np.uint32)
-    draws = jax.jit(_urn.draw_from_tree, static_argnums=4)(
-        tree, _bits.seed_of(KEY), (numbers, np.uint32(0)), (numbers % 2,), height
+    tree, numbers = build_tree(read_weights(weights)), np.arange(200_000, dtype=np.uint32)
+    draws = jax.jit(draw_by_pool_and_descent, static_argnums=4)(
+        tree, seed_of(KEY), (numbers, np.uint32(0)), (numbers % 2,), height
     )
     for row in 0, 1:
         assert_follows(draws[row::2], weights[row])

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample import _select, _sort
+from jaxsample._src.backend.sorting import argsort_descending
+from jaxsample._src.backend.top_k import top_k
 from tests.oracles import ordered_probabilities, sequence_codes
 from tests.stats import assert_follows, assert_uniform
 
@@ -147,13 +148,13 @@ def test_top_k_agrees_with_a_sort(size, k):
     for scores in smooth, np.sort(smooth), smooth.round() + 0.5, np.where(smooth > 2, 1, -np.inf):
         scores = scores.astype(np.float32)
         expected = np.argsort(-scores, stable=True)[:k]
-        np.testing.assert_array_equal(_select.top_k(jnp.asarray(scores), k), expected)
+        np.testing.assert_array_equal(top_k(jnp.asarray(scores), k), expected)
 
 
 @pytest.mark.parametrize(("size", "k"), [(2, 2), (37, 5), (100, 5)])
 def test_top_k_of_many_short_rows_keeps_ties_in_order(size, k):
     scores = np.random.default_rng(0).choice(np.float32([-np.inf, -1, 0, 2, 9]), (3, 67, size))
-    best = jax.vmap(jax.vmap(lambda row: _select.top_k(row, k)))(scores)
+    best = jax.vmap(jax.vmap(lambda row: top_k(row, k)))(scores)
     np.testing.assert_array_equal(best, np.argsort(-scores, stable=True)[..., :k])
 
 
@@ -161,7 +162,7 @@ def test_top_k_of_many_short_rows_keeps_ties_in_order(size, k):
 def test_rows_that_are_sorted_together_stay_apart(shape):
     coarse, fine = np.random.default_rng(0).normal(size=(2, *shape)).astype(np.float32)
     coarse = coarse.round() + 0.5
-    order = jax.vmap(jax.vmap(_sort.descending_order))(coarse, fine)
+    order = jax.vmap(jax.vmap(argsort_descending))(coarse, fine)
     np.testing.assert_array_equal(order, np.lexsort((-fine, -coarse)))
 
 
@@ -169,7 +170,7 @@ def test_rows_that_are_sorted_together_stay_apart(shape):
 def test_later_scores_break_ties(size):
     coarse, fine = np.random.default_rng(0).normal(size=(2, size)).astype(np.float32)
     coarse = (coarse * 20).round() + 0.5
-    order = _sort.descending_order(coarse, fine)
+    order = argsort_descending(coarse, fine)
     np.testing.assert_array_equal(order, np.lexsort((-fine, -coarse)))
     for k in 1, size // 20:
-        np.testing.assert_array_equal(_select.top_k(coarse, k, fine), order[:k])
+        np.testing.assert_array_equal(top_k(coarse, k, fine), order[:k])

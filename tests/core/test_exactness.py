@@ -7,8 +7,9 @@ import pytest
 import scipy.sparse
 
 import jaxsample as js
-from jaxsample import _tree, _urn
-from jaxsample._reading import read_weights
+from jaxsample._src.algorithms.alias_pool import build_pool
+from jaxsample._src.algorithms.tree_descent import build_tree, choose_child
+from jaxsample._src.inputs.weights import read_weights
 from tests import oracles
 
 rng = np.random.default_rng(0)
@@ -47,7 +48,7 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_tree(case):
-    tree = _tree.build(read_weights(**CASES[case]))
+    tree = build_tree(read_weights(**CASES[case]))
     oracles.assert_exact(oracles.tree_probabilities(tree), oracles.normalise(**CASES[case]))
 
 
@@ -64,8 +65,8 @@ def test_table(case):
 
 @pytest.mark.parametrize("case", ["nearly flat", "zipf", "heavy head", "sixty decades"])
 def test_an_urn_over_blocks(case):
-    tree = _tree.build(read_weights(**CASES[case])).above(2)
-    keep, pool, pool_size = _urn.build(tree)
+    tree = build_tree(read_weights(**CASES[case])).above(2)
+    keep, pool, pool_size = build_pool(tree)
     true = np.bincount(np.arange(N) // 64, oracles.normalise(**CASES[case]), len(keep))
     oracles.assert_exact(oracles.urn_probabilities(keep, np.asarray(pool)[: int(pool_size)]), true)
 
@@ -92,19 +93,24 @@ def test_the_oracle_rejects_a_float32_prefix_sum():
 def test_sparse_rows_of_any_length_and_scale():
     rows = [CASES[name]["weights"] for name in ("flat", "heavy head", "tiny float64", "huge")]
     rows = [np.pad(row.astype(np.float64), (0, N - len(row))) for row in rows]
-    urn = jax.device_get(js.MarkovChain.from_sparse(scipy.sparse.csr_array(rows))._rows)
+    alias_pool = jax.device_get(js.MarkovChain.from_sparse(scipy.sparse.csr_array(rows))._rows)
     for number, row in enumerate(rows):
-        slots, pool = (slice(*ends[number : number + 2]) for ends in (urn.starts, urn.pool_starts))
+        slots, pool = (
+            slice(*ends[number : number + 2])
+            for ends in (alias_pool.starts, alias_pool.pool_starts)
+        )
         implied = oracles.urn_probabilities(
-            urn.shares[slots] % 1, urn.pool[pool], urn.targets[slots], N
+            alias_pool.shares[slots] % 1, alias_pool.pool[pool], alias_pool.targets[slots], N
         )
         oracles.assert_exact(implied, oracles.normalise(row))
 
 
 def test_the_urn_map_gives_a_light_item_its_share_of_words():
     weights = f32([1e-11, 1, 0])
-    urn = js.AliasTable.build(weights=weights)._urn
-    first, share = oracles.share_of_words(lambda high, low: urn.draw((high, low, high, low)), ())
+    alias_pool = js.AliasTable.build(weights=weights)._urn
+    first, share = oracles.share_of_words(
+        lambda high, low: alias_pool.draw((high, low, high, low)), ()
+    )
     assert first == 0
     np.testing.assert_allclose(share, oracles.normalise(weights)[0], rtol=1e-6)
 
@@ -115,5 +121,5 @@ def test_edge_words_never_reach_a_zero_weight(size):
     patterns = f32(np.arange(1, 2**size)[:, None] >> np.arange(size) & 1)
     rows = np.arange(len(patterns), dtype=np.int32)
     words = tuple(jnp.broadcast_to(edges, (4, 16, len(rows))))
-    assert patterns[rows, _tree.choose(list(patterns.T), words)].all()
+    assert patterns[rows, choose_child(list(patterns.T), words)].all()
     assert patterns[rows, js.AliasTable.build(weights=patterns)._urn.draw(words, (rows,))].all()

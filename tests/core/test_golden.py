@@ -5,16 +5,16 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample import _wide
+from jaxsample._src.numerics import uint64
 from jaxsample.streams import Shuffled, Uniform
 
 
 def read(stream, epoch, first):
     """Four indices from any position of a stream of any size."""
-    position = _wide.add(_wide.from_int(first), _wide.widen(np.arange(4)))
-    indices = stream.epoch(epoch).at(stream._open(np.uint32(epoch))[1], position)
-    if isinstance(indices, _wide.Wide):
-        return [_wide.to_int(_wide.Wide(*words)) for words in zip(*indices, strict=True)]
+    position = uint64.add(uint64.from_int(first), uint64.from_word(np.arange(4)))
+    indices = stream.epoch(epoch).at(stream._prepare_epoch(np.uint32(epoch))[1], position)
+    if isinstance(indices, uint64.Wide):
+        return [uint64.to_int(uint64.Wide(*words)) for words in zip(*indices, strict=True)]
     return indices.tolist()
 
 

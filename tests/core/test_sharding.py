@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxsample as js
-from jaxsample import _select
+from jaxsample._src.backend.top_k import top_k
 from tests.core.calls import CALLS, SIZE
 from tests.oracles import normalise, ordered_probabilities, sequence_codes
 from tests.programs import run_code
@@ -100,7 +100,7 @@ def test_sharded_batches_exchange_only_scalars(name, mode):
 def test_top_k_of_sharded_rows_keeps_ties_in_order():
     scores = np.where(ROWS > 0.99, np.round(ROWS, 3), -np.inf).astype(np.float32)
     best, moved = run_sharded(
-        jax.vmap(lambda row: _select.top_k(row, 7)), scores, mesh_of(AxisType.Auto), P("x")
+        jax.vmap(lambda row: top_k(row, 7)), scores, mesh_of(AxisType.Auto), P("x")
     )
     np.testing.assert_array_equal(best, np.argsort(-scores, stable=True)[:, :7])
     assert moved == 1

@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxsample as js
-from jaxsample import _bits, _shuffle, _wide
+from jaxsample._src.algorithms.feistel_shuffle import shuffle
+from jaxsample._src.numerics import uint64
+from jaxsample._src.numerics.philox import seed_of
 from tests.oracles import ordered_probabilities, sequence_codes
 from tests.stats import assert_follows, assert_uniform
 
@@ -21,7 +23,7 @@ def over_keys(function, count):
 
 @jax.jit
 def traced_size_shuffle(key, size, positions):
-    return _shuffle.shuffle(_bits.seed_of(key), _wide.widen(size), _wide.widen(positions)).low
+    return shuffle(seed_of(key), uint64.from_word(size), uint64.from_word(positions)).low
 
 
 @given(st.integers(1, 5000), st.integers(0, 2**31 - 1))

@@ -5,7 +5,8 @@ import pytest
 from jax import lax
 
 import jaxsample as js
-from jaxsample import _priority_draws, _wide
+from jaxsample._src.algorithms.priority_draws import find_owner
+from jaxsample._src.numerics import uint64
 from tests import oracles
 from tests.core.test_checks import BAD_WEIGHTS, TRACED_ERRORS
 from tests.stats import assert_follows
@@ -62,13 +63,11 @@ def test_implied_probabilities(weights, alpha):
     items = np.arange(len(weights))
     oracles.assert_exact(np.exp(np.float64(tree.log_prob(items))), true)
 
-    descend = jax.jit(
-        lambda point: _priority_draws.descend_to(tree._layers.sums, point, _wide.from_int(2**62))
-    )
+    descend = jax.jit(lambda point: find_owner(tree._layers.sums, point, uint64.from_int(2**62)))
     ends = np.zeros(len(items), np.uint64)  # how many points lead to each item or one before it
     for bit in reversed(range(63)):
         trial = ends + np.uint64(1 << bit)
-        inside = np.asarray(descend(_wide.from_ints(trial - np.uint64(1)))) <= items
+        inside = np.asarray(descend(uint64.from_ints(trial - np.uint64(1)))) <= items
         ends = np.where(inside & (trial <= 2**62), trial, ends)
     oracles.assert_exact(np.diff(ends, prepend=np.uint64(0)) / 2.0**62, true)
 

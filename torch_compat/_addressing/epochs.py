@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from jaxsample.streams._base import MAX_EPOCH, ORDER_VERSION
+from jaxsample._interop import MAX_EPOCH, ORDER_VERSION
 
 
 class Position(NamedTuple):

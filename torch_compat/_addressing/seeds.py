@@ -7,20 +7,15 @@ from typing import Any
 import jax
 import torch
 
-from jaxsample._wide import Wide, to_int
-from jaxsample.streams._base import read_seed
-from torch_compat._bridge.dlpack import draw_key, to_host
+from torch_compat._bridge.dlpack import draw_key
 
 SeedLike = int | jax.Array
 Draw = Callable[[torch.Generator | None], int]
 
 
-def as_integer(seed: SeedLike) -> int:
-    return to_int(Wide(*read_seed(seed)))
-
-
 def draw(generator: torch.Generator | None) -> int:
-    return to_int(Wide(*to_host(draw_key(generator))))
+    high, low = draw_key(generator).tolist()
+    return high << 32 | low
 
 
 def peek(generator: torch.Generator | None) -> int:

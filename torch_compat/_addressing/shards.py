@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from jaxsample._inputs import read_count
+from jaxsample._interop import read_count
 
 
 class ShardSpec(NamedTuple):

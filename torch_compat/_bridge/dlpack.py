@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from jax import Array
 
-from jaxsample._inputs import read_array
-from jaxsample._reading import read_reals
+from jaxsample._interop import read_array, read_reals
 from torch_compat._bridge.runtime import adopt, on_device, private_device
 
 

@@ -36,7 +36,7 @@ def private_device(gpu: int | None = None) -> Any:
     return _start(gpu)
 
 
-def on_cpu() -> contextlib.AbstractContextManager[None]:
+def on_private_cpu() -> contextlib.AbstractContextManager[None]:
     """A context in which JAX computes on the private CPU client."""
     return on_device(private_device())
 

@@ -7,16 +7,16 @@ uniforms have 53 bits. Both errors are far inside the promise of exactness.
 import numpy as np
 import torch
 
-from jaxsample import _race
-from jaxsample._checks import Locate
-from jaxsample._faults import MESSAGES, Fault
-from jaxsample._reading import read_rows
-from jaxsample._weights import Weights
+from jaxsample._interop import (
+    MESSAGES,
+    Fault,
+    Locate,
+    Weights,
+    locate_distinct_fault,
+    read_rows,
+    require_enough_items,
+)
 from torch_compat._bridge.dlpack import to_host
-
-# Up to this many weights and draws, the host is quicker than crossing to JAX. Such a call also
-# gives the same indices in a forked worker as in its parent.
-MOST_ON_HOST = 2**14
 
 
 def draw_on_host(
@@ -29,11 +29,11 @@ def draw_on_host(
 ) -> torch.Tensor:
     weights = np.ascontiguousarray(read_rows(to_host(input), None)[0], np.float64)
     if is_distinct:
-        _race.require_room(count, weights.shape[-1])
+        require_enough_items(count, weights.shape[-1])
     peaks = weights.max(-1, keepdims=True)
     fault = _worst_fault(weights, peaks, count if is_distinct and not allow_short else 1)
     if fault:
-        place = locate(fault) if locate else _race.locate(Weights(weights), count, fault)
+        place = locate(fault) if locate else locate_distinct_fault(Weights(weights), count, fault)
         raise ValueError(MESSAGES[fault] + place)
     # NumPy's generator, as torch's keeps only 32 bits of a seed.
     random = np.random.default_rng(key.tolist())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from jaxsample._reading import read_rows
+from jaxsample._interop import read_rows
 from torch_compat._bridge.dlpack import as_tensor, to_host
 
 

@@ -11,8 +11,13 @@ import torch
 from torch import Tensor
 
 import jaxsample as js
-from jaxsample import _markov, _transition
-from jaxsample._inputs import in_range, read_indices
+from jaxsample._interop import (
+    in_range,
+    read_empty_rows,
+    read_indices,
+    read_state_action,
+    require_matrix_shape,
+)
 from torch_compat._bridge.dlpack import as_tensor, call_jax, draw_key, to_host
 from torch_compat._bridge.errors import as_sampling_errors
 from torch_compat._functional import step_log_probs
@@ -63,8 +68,8 @@ class MarkovChain:
     def _from_dense(cls, matrix: Tensor, empty_rows: str, is_log: bool) -> "MarkovChain":
         shape = tuple(matrix.shape)
         with as_sampling_errors():
-            _transition.require_matrix_shape(shape)
-            _markov.empty_rows_stay(empty_rows, shape)
+            require_matrix_shape(shape)
+            read_empty_rows(empty_rows, shape)
         build = js.MarkovChain.from_logits if is_log else js.MarkovChain.from_matrix
         formula = step_log_probs.from_logits if is_log else step_log_probs.from_weights
         chain = cls(shape, functools.partial(build, empty_rows=empty_rows), matrix, formula)
@@ -154,7 +159,7 @@ class MarkovChain:
         if self._formula is None:
             return self._call(self._prepared().log_prob, states, successors, actions)
         given = (x if x is None else to_host(as_tensor(x)) for x in (states, actions))
-        origin = _transition.read_origin(self.shape[:-1], *given)
+        origin = read_state_action(self.shape[:-1], *given)
         rows, inside = origin.row(self.shape[:-1])
         successors = read_indices(to_host(as_tensor(successors)), "successors")
         inside = inside & in_range(successors, self.shape[-1])

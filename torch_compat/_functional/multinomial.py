@@ -4,16 +4,15 @@ import math
 from typing import Any
 
 import torch
+from jax import Array
 from torch import Tensor
 
-from jaxsample import _categorical, _distinct
-from jaxsample._checks import enforce
-from jaxsample._inputs import read_count
-from jaxsample._reading import read_weights
+from jaxsample._interop import AnyArray, draw_weighted, must_avoid_repeats, read_count
 from torch_compat._bridge.dlpack import as_tensor, call_jax, draw_key
 from torch_compat._bridge.errors import SamplingError, as_sampling_errors
 from torch_compat._bridge.runtime import can_compute
-from torch_compat._functional.host_draws import MOST_ON_HOST, draw_on_host
+from torch_compat._functional.host_draws import draw_on_host
+from torch_compat._tuning import MAX_HOST_DRAW_SIZE
 
 
 def multinomial(
@@ -60,9 +59,9 @@ def multinomial(
 def _draw(input: Tensor, key: Tensor, count: int, replacement: bool, allow_short: bool) -> Tensor:
     with as_sampling_errors():
         count = read_count(count, "num_samples", 1)
-        is_distinct = not replacement and count > 1
+        is_distinct = must_avoid_repeats(count, replacement)
         rows = math.prod(input.shape[:-1])
-        is_small = input.is_cpu and max(input.numel(), rows * count) <= MOST_ON_HOST
+        is_small = input.is_cpu and max(input.numel(), rows * count) <= MAX_HOST_DRAW_SIZE
         draw = draw_on_host if is_small or not can_compute() else _draw_in_jax
         indices = draw(input, key, count, is_distinct, allow_short)
     return _fill_up(indices, input) if allow_short and is_distinct else indices
@@ -71,13 +70,9 @@ def _draw(input: Tensor, key: Tensor, count: int, replacement: bool, allow_short
 def _draw_in_jax(
     input: Tensor, key: Tensor, count: int, is_distinct: bool, allow_short: bool
 ) -> Tensor:
-    def draw(key: Any, weights: Any) -> Any:
-        if not is_distinct:
-            rows = read_weights(weights)
-            outcome = _categorical.draw(key, rows, (count,), None)
-            return enforce("multinomial", outcome, True, rows.locate)
-        rows = read_weights(weights, deep=True)
-        return _distinct.checked_draw(key, rows, (count,), check=True, allow_short=allow_short)
+    def draw(key: Array, weights: AnyArray) -> Array:
+        replace = not is_distinct
+        return draw_weighted("multinomial", key, weights, (count,), replace, True, allow_short)
 
     indices = call_jax(draw, key, input)
     return indices if is_distinct else indices.movedim(0, -1).contiguous()

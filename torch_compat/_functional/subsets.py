@@ -9,11 +9,17 @@ import torch
 from torch.utils import _pytree
 
 import jaxsample as js
-from jaxsample import _frontier
-from jaxsample._beam import read_search
-from jaxsample._faults import MESSAGES, Fault
-from jaxsample._frontier import Method, Moves
-from jaxsample._reading import read_weights
+from jaxsample._interop import (
+    MESSAGES,
+    Backpointers,
+    Fault,
+    Method,
+    advance_beams,
+    backtrack,
+    initial_beams,
+    read_search,
+    read_weights,
+)
 from torch_compat._bridge.dlpack import call_jax, draw_key
 from torch_compat._functional.log_probs import as_floats, as_logits, log_shares
 
@@ -146,8 +152,8 @@ def _search(
     k, num_steps, end_token = read_search(k, num_steps, end_token)
 
     def advance(key: Any, index: int, frontier: Any, logits: Any) -> Any:
-        rows = read_weights(logits=logits, deep=True)
-        frontier, moves = _frontier.advance(key, index, frontier, rows, end_token, method)
+        rows = read_weights(logits=logits, keeps_tiny=True)
+        frontier, moves = advance_beams(key, index, frontier, rows, end_token, method)
         if fault := Fault(int(frontier.fault)):
             raise ValueError(f"{MESSAGES[fault]} at step {index}")
         return frontier, moves
@@ -156,7 +162,7 @@ def _search(
     if reorder is None:
         one_beam = _pytree.tree_map_only(torch.Tensor, lambda leaf: leaf[None], state)
         state, reorder = _take_rows(one_beam, torch.zeros(k, dtype=torch.int64)), _take_rows
-    frontier, history = call_jax(lambda key: _frontier.begin(key, k, method), key), []
+    frontier, history = call_jax(lambda key: initial_beams(key, k, method), key), []
     log_probs = torch.zeros(())
     for index in range(num_steps):
         logits, state = step(state, tokens, index)
@@ -168,12 +174,14 @@ def _search(
         log_probs = gained + (log_probs[parents] if index else 0)
         history.append(moves)
         if frontier.is_finished():
-            padding = Moves(torch.arange(k).to(parents), torch.full_like(tokens, end_token or 0))
+            padding = Backpointers(
+                torch.arange(k).to(parents), torch.full_like(tokens, end_token or 0)
+            )
             history += [padding] * (num_steps - len(history))
             break
         state = reorder(state, parents)
     moves = jax.tree.map(lambda *steps: torch.stack(steps), *history)
-    sample, _ = call_jax(lambda *parts: _frontier.conclude(*parts, method), frontier, moves)
+    sample, _ = call_jax(lambda *parts: backtrack(*parts, method), frontier, moves)
     return _differentiable(sample, log_probs)
 
 

@@ -9,14 +9,22 @@ import torch
 from torch import Tensor
 
 import jaxsample as js
-from jaxsample import _transition
-from jaxsample._faults import MESSAGES, Fault
-from jaxsample._inputs import in_range, read_where
-from jaxsample._weights import Weights
+from jaxsample._interop import (
+    MESSAGES,
+    Fault,
+    Weights,
+    in_range,
+    locate_step_fault,
+    read_state_action,
+    read_where,
+    require_aligned,
+    require_matrix_shape,
+)
 from torch_compat._bridge.dlpack import as_tensor, call_jax, draw_key, to_host
 from torch_compat._bridge.errors import as_sampling_errors
 from torch_compat._bridge.runtime import can_compute
-from torch_compat._functional.host_draws import MOST_ON_HOST, draw_on_host
+from torch_compat._functional.host_draws import draw_on_host
+from torch_compat._tuning import MAX_HOST_DRAW_SIZE
 
 
 def transition(
@@ -57,7 +65,7 @@ def transition(
 
 
 def as_dense_matrix(matrix: Any) -> Tensor:
-    _transition.require_aligned(matrix)
+    require_aligned(matrix)
     if not hasattr(matrix, "todense") and (tensor := as_tensor(matrix)).layout == torch.strided:
         return tensor
     raise TypeError("matrix is sparse: use MarkovChain.from_sparse")
@@ -68,9 +76,9 @@ def _step(
     matrix: Tensor, key: Tensor, states: Tensor, actions: Tensor | None, where: Tensor | None
 ) -> Tensor:
     with as_sampling_errors():
-        _transition.require_matrix_shape(tuple(matrix.shape))
+        require_matrix_shape(tuple(matrix.shape))
         chains = math.prod(_shape_of_chains(states, actions))
-        is_small = chains * matrix.shape[-1] <= MOST_ON_HOST
+        is_small = chains * matrix.shape[-1] <= MAX_HOST_DRAW_SIZE
         # A 64-bit matrix would be narrowed whole, however few of its rows are needed.
         needs_few_rows = matrix.itemsize == 8 and chains < math.prod(matrix.shape[:-1])
         if (matrix.is_cpu and (is_small or needs_few_rows)) or not can_compute():
@@ -87,9 +95,9 @@ def _step_on_host(
     matrix: Tensor, key: Tensor, states: Tensor, actions: Tensor | None, where: Tensor | None
 ) -> Tensor:
     weights, given = Weights(to_host(matrix)), (to_host(states), to_host(actions))
-    origin = _transition.read_origin(weights.batch_shape, *given)
+    origin = read_state_action(weights.batch_shape, *given)
     mask = read_where(to_host(where), origin.shape)
-    locate = functools.partial(_transition.locate_fault, weights, *given, mask)
+    locate = functools.partial(locate_step_fault, weights, *given, mask)
     moves, *parts = np.broadcast_arrays(True if mask is None else mask, *origin.parts)
     rows = tuple(part[moves] for part in parts)
     kinds = Fault.STATE_RANGE, Fault.ACTION_RANGE

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from jaxsample.streams import OneOf, _settings
+from jaxsample._interop import Setting, read_settings
+from jaxsample.streams import OneOf
 from torch_compat._bridge.dlpack import to_batches
 from torch_compat._reading.reader import Reader
 
@@ -45,7 +46,7 @@ class Batching:
     size: int
     drop_last: bool
     tensors: bool
-    settings: Mapping[str, _settings.Setting]
+    settings: Mapping[str, Setting]
     settings_every: int
     item_seeds: bool
 
@@ -86,9 +87,7 @@ class Batching:
 
     def _draw_settings(self, reader: Reader, step: int, count: int) -> list[dict[str, Any]]:
         draws = [(step + number) // self.settings_every for number in range(count)]
-        drawn = reader.settings(
-            _settings.read_settings(self.settings), draws[0], draws[-1] - draws[0] + 1
-        )
+        drawn = reader.settings(read_settings(self.settings), draws[0], draws[-1] - draws[0] + 1)
         for name, kind in self.settings.items():
             if isinstance(kind, OneOf):
                 drawn[name] = [kind.options[number] for number in drawn[name]]

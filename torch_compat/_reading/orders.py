@@ -8,16 +8,14 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from jaxsample._inputs import read_array
+from jaxsample._interop import Chunking, read_array
 from jaxsample.streams import Sequential, Stream
 from torch_compat._addressing.shards import ShardSpec
 from torch_compat._addressing.state import State, digest
 from torch_compat._bridge.dlpack import to_host
-from torch_compat._bridge.runtime import on_cpu
-from torch_compat._reading.reader import Chunking, Reader
-
-# An endless pass looks for changes in at most this many weights for each item that it yields.
-_COMPARED_PER_ITEM = 256
+from torch_compat._bridge.runtime import on_private_cpu
+from torch_compat._reading.reader import Reader
+from torch_compat._tuning import MAX_EPOCHS_PER_BLOCK, MAX_WEIGHTS_COMPARED_PER_ITEM
 
 
 class Watcher(Protocol):
@@ -26,7 +24,7 @@ class Watcher(Protocol):
 
 def build_on_host(build: Callable[[], Stream]) -> Stream:
     """A stream whose arrays are NumPy's, so that unpickling it starts no backend."""
-    with on_cpu():
+    with on_private_cpu():
         return jax.device_get(build())
 
 
@@ -61,7 +59,7 @@ class Order:
     def stretch(self) -> int:
         """How many items an endless pass yields before it reads its data anew: whole laps."""
         cost = max((x.size for x in self.fields.values() if isinstance(x, np.ndarray)), default=1)
-        return self.length * -(-cost // (_COMPARED_PER_ITEM * self.length))
+        return self.length * -(-cost // (MAX_WEIGHTS_COMPARED_PER_ITEM * self.length))
 
     def is_same_as(self, other: "Order") -> bool:
         """Samplers keep an order over arrays for as long as those are unchanged."""
@@ -70,7 +68,7 @@ class Order:
 
     def block_size(self, batch_size: int | None) -> int:
         """How many items to compute at a time. A larger batch is computed whole."""
-        return min(self.chunking.size, 16 * self.length)
+        return min(self.chunking.size, MAX_EPOCHS_PER_BLOCK * self.length)
 
     def read(self, reader: Reader, first: int, count: int, shard: ShardSpec) -> np.ndarray:
         """This rank's `count` items from the position `first` on."""

@@ -9,15 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from jaxsample._interop import in_order_version
 from torch_compat._addressing.epochs import Position
 from torch_compat._addressing.shards import ShardSpec
 from torch_compat._reading.batching import Batching
 from torch_compat._reading.orders import Order
 from torch_compat._reading.reader import Reader
-
-# After a change of data few items are computed early, and then twice as many each time.
-_JUST_AHEAD = 256
-_FAR_AHEAD = 2**20
+from torch_compat._tuning import MAX_ITEMS_AHEAD, MIN_ITEMS_AHEAD
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,9 +42,9 @@ class Pass:
         epoch, repeat, _, order_version = self.start
         # Seeds above 64 bits are hashed, so a repeat's order is unrelated to any epoch's.
         seed, stride = repeat << 64 | self.seed, self.shard.replicas
-        stream = self.order.stream._in_order_version(order_version)
+        stream = in_order_version(self.order.stream, order_version)
         self.reader = Reader(stream, seed, epoch, stride, self.is_endless, self.order.chunking)
-        self._most_ahead = _FAR_AHEAD
+        self._most_ahead = MAX_ITEMS_AHEAD
         # The units computed so far, the last block of them, and the iterator that is reading it.
         self._block: tuple[int, MutableSequence[Any], Iterator[Any]] = 0, [], iter(())
 
@@ -81,7 +79,7 @@ class Pass:
             return unread
         size = min(self.order.block_size(batch_size), self._most_ahead)
         units = max(min(size // self.unit, most_units), 1)
-        self._most_ahead = min(2 * self._most_ahead, _FAR_AHEAD)
+        self._most_ahead = min(2 * self._most_ahead, MAX_ITEMS_AHEAD)
         count = units * self.unit
         if not self.is_endless:
             count = min(count, self.items - taken * self.unit)
@@ -95,7 +93,7 @@ class Pass:
         taken, block = self.taken(), self._block[1]
         self._block = taken, [], iter(())
         del block[:]  # in place, which ends the iterator that is reading it
-        self._most_ahead = _JUST_AHEAD
+        self._most_ahead = MIN_ITEMS_AHEAD
 
     def places(self) -> np.ndarray:
         """Where each index of this pass stands in the global order; negative for padding."""

@@ -6,11 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from jax import Array
 
 from jaxsample import streams
-from jaxsample._wide import Wide
-from jaxsample.streams._balanced import number_classes
+from jaxsample._interop import buckets_kernel, number_classes, share_last_batch
 from torch_compat._addressing.seeds import SeedLike
 from torch_compat._addressing.shards import ShardSpec
 from torch_compat._addressing.state import digest
@@ -183,9 +181,9 @@ class _BucketOrder(BatchOrder):
     def read(self, reader: Reader, first: int, count: int, shard: ShardSpec) -> np.ndarray:
         slots = self._own_slots_of_last(reader, first, count, shard)
         if slots is None:
-            return reader.read(_filled, first, count)
-        piece = reader.read(_filled, self.length - 1, 1)[0, slots]
-        rows = [reader.read(_filled, first, count - 1)] if count > 1 else []
+            return reader.read(buckets_kernel, first, count)
+        piece = reader.read(buckets_kernel, self.length - 1, 1)[0, slots]
+        rows = [reader.read(buckets_kernel, first, count - 1)] if count > 1 else []
         return np.vstack([*rows, np.pad(piece, (0, self.width - len(piece)), constant_values=-1)])
 
     def as_python(self, items: np.ndarray) -> list[Any]:
@@ -203,17 +201,14 @@ class _BucketOrder(BatchOrder):
         self, reader: Reader, first: int, count: int, shard: ShardSpec
     ) -> np.ndarray | None:
         """This rank's piece of the epoch's last batch, which has no empty slot, if it is due."""
-        last, own = self.length - 1, first + (count - 1) * shard.replicas
-        if reader.is_endless or not shard.pad or own < last:
+        position = first + (count - 1) * shard.replicas
+        if reader.is_endless or not shard.pad or position < self.length - 1:
             return None
-        sharers = shard.replicas - (last - (own - shard.rank))
-        return np.arange((own - last) % self.width, self.width, sharers)
+        first_slot, stride = share_last_batch(
+            position, shard.rank, shard.replicas, self.length, self.width, may_be_empty=False
+        )
+        return np.arange(first_slot, self.width, stride)
 
 
 def _is_empty_split(items: Any, length: int | None) -> bool:
     return length is None and getattr(items, "ndim", 1) == 1 and not len(items)
-
-
-def _filled(stream: streams.Bucketed, opened: Any, position: Wide) -> Array:
-    indices, mask, _ = stream._fill(opened[1], stream.at(opened[1], position))
-    return (indices + 1) * mask - 1

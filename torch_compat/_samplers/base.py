@@ -8,9 +8,7 @@ import numpy as np
 from torch.distributed import ProcessGroup
 from torch.utils import data
 
-from jaxsample._inputs import read_count
-from jaxsample.streams._base import MAX_EPOCH, MAX_LENGTH
-from jaxsample.streams._settings import Setting
+from jaxsample._interop import MAX_EPOCH, MAX_EPOCH_LENGTH, Setting, read_count
 from torch_compat._addressing.epochs import Position
 from torch_compat._addressing.seeds import SeedLike
 from torch_compat._addressing.shards import ShardSpec
@@ -126,7 +124,7 @@ class Sampler(PassSource, data.Sampler[T]):
 
     def seek(self, epoch: int, consumed: int) -> None:
         """Start the next pass after `consumed` items of `epoch`, counted over all ranks."""
-        epoch, length = read_count(epoch, "epoch", 0, MAX_EPOCH), MAX_LENGTH
+        epoch, length = read_count(epoch, "epoch", 0, MAX_EPOCH), MAX_EPOCH_LENGTH
         if consumed and self._overrides_iter():
             raise TypeError(
                 "seek cannot skip items in a subclass's own __iter__: seek in sampler.shard(...), "
@@ -199,7 +197,7 @@ class BuiltInSampler(Sampler[T]):
 
 
 def read_length(num_samples: int) -> int:
-    return read_count(num_samples, "num_samples", 1, MAX_LENGTH)
+    return read_count(num_samples, "num_samples", 1, MAX_EPOCH_LENGTH)
 
 
 def read_flag(value: bool, name: str) -> bool:

@@ -8,8 +8,7 @@ import torch
 from torch.utils import data
 
 from jaxsample import streams
-from jaxsample._inputs import read_count
-from jaxsample.streams._basic import MAX_SIZE
+from jaxsample._interop import MAX_STREAM_ITEMS, read_count
 from torch_compat._addressing.seeds import SeedLike
 from torch_compat._reading.orders import ListedOrder, Order, read_keys
 from torch_compat._samplers.base import BuiltInSampler, read_flag, read_length
@@ -73,7 +72,7 @@ class RandomSampler(BuiltInSampler[int]):
         if not self.num_samples:
             raise ValueError("data_source is empty")
         if num_samples is None:
-            read_count(len(data_source), "size", 0, MAX_SIZE)
+            read_count(len(data_source), "size", 0, MAX_STREAM_ITEMS)
 
     @property
     def num_samples(self) -> int:

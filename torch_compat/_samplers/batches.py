@@ -8,8 +8,7 @@ from typing import Any, Self
 from torch.distributed import ProcessGroup
 from torch.utils import data
 
-from jaxsample._inputs import read_count
-from jaxsample.streams._settings import Setting, read_settings
+from jaxsample._interop import Setting, read_count, read_settings
 from torch_compat._reading.batching import Batching
 from torch_compat._reading.iterator import SamplerIterator
 from torch_compat._samplers.base import Sampler

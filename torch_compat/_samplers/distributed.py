@@ -6,10 +6,7 @@ from typing import Any
 from torch.utils import data
 
 from jaxsample import streams
-from jaxsample._inputs import read_count
-from jaxsample.streams._base import MAX_EPOCH
-from jaxsample.streams._basic import MAX_SIZE
-from torch_compat._addressing import seeds
+from jaxsample._interop import MAX_EPOCH, MAX_STREAM_ITEMS, read_count, seed_as_integer
 from torch_compat._addressing.seeds import SeedLike
 from torch_compat._addressing.shards import ShardSpec
 from torch_compat._reading.orders import Order
@@ -44,9 +41,9 @@ class DistributedSampler(BuiltInSampler[T], data.DistributedSampler):
         shard = ShardSpec.read(num_replicas, rank, pad, drop_last)
         self.num_replicas, self.rank, self._pads_ranks, self.drop_last = shard
         self.dataset, self.shuffle = dataset, shuffle
-        self.seed = seed if type(seed) is int else seeds.as_integer(seed)
+        self.seed = seed if type(seed) is int else seed_as_integer(seed)
         self._epoch_state.is_set = True
-        read_count(len(dataset), "size", 0, MAX_SIZE)
+        read_count(len(dataset), "size", 0, MAX_STREAM_ITEMS)
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(operator.index(epoch) % (MAX_EPOCH + 1))  # torch's takes any integer

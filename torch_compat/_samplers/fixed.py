@@ -4,7 +4,7 @@ from inspect import signature
 from typing import Any
 
 from jaxsample import streams
-from jaxsample._wide import Wide, to_int
+from jaxsample._interop import require_item_indices, seed_of_stream
 from torch_compat._reading.orders import Order, build_on_host
 from torch_compat._samplers.base import Sampler, T
 
@@ -33,12 +33,12 @@ class StreamSampler(FixedSampler[int]):
     """Any `js.streams.Stream`, such as one of your own, with the stream's seed.
 
     A saved state must agree with the stream's class, length and seed, and with `name`. Put
-    whatever else defines the order into `name`. The indices of `Bucketed` number its batches: for
-    their items, use `BucketBatchSampler`.
+    whatever else defines the order into `name`. For `Bucketed`, use `BucketBatchSampler`.
     """
 
     def __init__(self, stream: streams.Stream, *, name: str = "") -> None:
-        self._take_seed(None, to_int(Wide(*stream._seed)))
+        require_item_indices(stream)
+        self._take_seed(None, seed_of_stream(stream))
         self._is_random = type(stream) is not streams.Sequential
         kind = type(stream).__name__
         self._fixed = Order(build_on_host(lambda: stream), sampler=kind, name=str(name))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from jaxsample._interop import seed_as_integer
 from torch_compat._addressing import seeds, state
 from torch_compat._addressing.epochs import Epochs, Position
 from torch_compat._addressing.seeds import SeedLike
@@ -63,7 +64,7 @@ class PassSource:
             # A seeded sampler has no such attribute: Accelerate would make all ranks sync it.
             self.generator = generator
         elif generator is None:
-            self.seed, self._is_seeded = seeds.as_integer(seed), True
+            self.seed, self._is_seeded = seed_as_integer(seed), True
         else:
             raise TypeError("pass seed= or generator=, not both")
 
@@ -169,9 +170,9 @@ class PassSource:
         self, batching: Batching | None, draw_seed: seeds.Draw, shared_seed: int | None = None
     ) -> Pass:
         if self._is_seeded:
-            seed, start = seeds.as_integer(self.seed), self._upcoming_position()
+            seed, start = seed_as_integer(self.seed), self._upcoming_position()
         elif shared_seed is not None and self._takes_a_trainers_seed:
-            seed, start = seeds.as_integer(shared_seed), self._upcoming_position()
+            seed, start = seed_as_integer(shared_seed), self._upcoming_position()
         else:
             seed, start = draw_seed(self._own_generator()), Position()
         order = self._order_at(seed, start)
@@ -193,7 +194,7 @@ class PassSource:
             if length != order.length:
                 start = start._replace(consumed=order.length)
         is_chosen = self._is_seeded and not self._seed_was_drawn
-        own_seed = {"seed": seeds.as_integer(self.seed)} if is_chosen else {}
+        own_seed = {"seed": seed_as_integer(self.seed)} if is_chosen else {}
         state.verify(saved, self._describe_order(order) | own_seed, may_differ)
         return Pass(order, seed, start, self._shard_spec(), self._is_endless, batching)
 

@@ -1,27 +1,34 @@
 """Draws by priorities that change while the sampler runs."""
 
 import base64
-import dataclasses
 import math
 import weakref
 from typing import Any
 
-import jax
 import numpy as np
 import torch
-from jax import Array
 
-from jaxsample import SumTree, _priority_draws, _sum_tree, streams
-from jaxsample._faults import MESSAGES, Fault
-from jaxsample._inputs import in_range, locate_index, read_count, read_indices
-from jaxsample._wide import Wide
+from jaxsample import SumTree, streams
+from jaxsample._interop import (
+    LIVE_CHUNKING,
+    MESSAGES,
+    Fault,
+    PrioritySource,
+    apply_update_in_place,
+    check_update,
+    in_range,
+    locate_index,
+    priorities_kernel,
+    read_count,
+    read_indices,
+)
 from torch_compat._addressing.seeds import SeedLike
 from torch_compat._addressing.shards import ShardSpec
 from torch_compat._addressing.state import State
 from torch_compat._bridge.dlpack import as_tensor, to_host, to_torch
-from torch_compat._bridge.runtime import on_cpu
+from torch_compat._bridge.runtime import on_private_cpu
 from torch_compat._reading.orders import Order, Watcher
-from torch_compat._reading.reader import Chunking, Reader
+from torch_compat._reading.reader import Reader
 from torch_compat._samplers.fixed import FixedSampler
 
 
@@ -72,7 +79,7 @@ class PrioritizedSampler(FixedSampler[int]):
     @property
     def max(self) -> float:
         """The largest priority, for new items: zero if there is none. It is rounded to float32."""
-        with on_cpu():
+        with on_private_cpu():
             largest = float(self._fixed.tree().max)
         return largest if 0 < largest < math.inf else float(self._fixed.values.max())
 
@@ -96,7 +103,7 @@ class PrioritizedSampler(FixedSampler[int]):
 
     def importance_weights(self, indices: Any, beta: float, over: str = "batch") -> torch.Tensor:
         """`p ** -beta` as priorities now are, divided by the largest in the "batch" or "buffer"."""
-        with on_cpu():
+        with on_private_cpu():
             weights = to_torch(self._fixed.tree().importance_weights(to_host(indices), beta, over))
         return weights.to(indices.device) if isinstance(indices, torch.Tensor) else weights
 
@@ -104,7 +111,7 @@ class PrioritizedSampler(FixedSampler[int]):
 class _PriorityOrder(Order):
     """The values on the host are the truth. An interrupted change only drops their tree."""
 
-    chunking = Chunking(256, 32, is_live=True)
+    chunking = LIVE_CHUNKING
 
     def __init__(self, values: Any, length: int | None, alpha: float, strata: int) -> None:
         self._alpha, self._strata = alpha, strata
@@ -124,18 +131,20 @@ class _PriorityOrder(Order):
 
     def update(self, indices: Any, values: Any, where: Any) -> None:
         tree = self.tree()
-        with on_cpu():
-            update = tree._read_update(indices, values, where, True)
+        with on_private_cpu():
+            update = check_update(tree, indices, values, where)
             places, values = np.asarray(indices, np.intp), np.asarray(values, np.float64)
             if where is not None:
                 places, values, mask = np.broadcast_arrays(places, values, np.asarray(where, bool))
                 places, values = places[mask], values[mask]
             self._invalidate()
             self.values[places] = values
-            self._tree = _update_in_place(tree, *update)
+            self._tree = apply_update_in_place(tree, *update)
 
     def read(self, reader: Reader, first: int, count: int, shard: ShardSpec) -> np.ndarray:
-        drawn = reader.read(_draw_priorities, first, count, _Strata(self.tree(), self._strata))
+        drawn = reader.read(
+            priorities_kernel, first, count, PrioritySource(self.tree(), self._strata)
+        )
         if drawn[0] >= len(self.values):
             raise ValueError("priorities are all zero: update some before drawing")
         return drawn
@@ -157,24 +166,10 @@ class _PriorityOrder(Order):
         vars(self).update(attributes, _open_passes=weakref.WeakSet())
 
     def _build(self, values: Any) -> SumTree:
-        with on_cpu():
+        with on_private_cpu():
             return SumTree.build(weights=values, alpha=self._alpha)
 
     def _invalidate(self) -> None:
         for open_pass in self._open_passes:
             open_pass.discard_unread()
         self._tree = None
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class _Strata:
-    tree: SumTree
-    count: int = dataclasses.field(metadata={"static": True})
-
-
-def _draw_priorities(strata: _Strata, opened: Any, position: Wide) -> Array:
-    return _priority_draws.draw(strata.tree._layers.sums, opened[0], position, strata.count)
-
-
-_update_in_place = jax.jit(_sum_tree.updated, donate_argnums=0)

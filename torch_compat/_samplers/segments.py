@@ -1,28 +1,30 @@
 """Windows from episodes, which may grow while the sampler runs."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
-from jax import Array
 
-from jaxsample import _segments, streams
-from jaxsample._checks import enforce
-from jaxsample._inputs import read_array
-from jaxsample._mesh import compiled
-from jaxsample._wide import Wide
-from jaxsample.streams._base import MAX_LENGTH
+from jaxsample import streams
+from jaxsample._interop import (
+    LIVE_CHUNKING,
+    MAX_EPOCH_LENGTH,
+    WindowSource,
+    WindowSpec,
+    read_array,
+    read_episodes,
+    require_one_weight_each,
+    windows_kernel,
+)
 from torch_compat._addressing.seeds import SeedLike
 from torch_compat._addressing.shards import ShardSpec
 from torch_compat._addressing.state import digest
 from torch_compat._bridge.dlpack import to_host
-from torch_compat._bridge.runtime import on_cpu
+from torch_compat._bridge.runtime import on_private_cpu
 from torch_compat._reading.orders import Order
-from torch_compat._reading.reader import Chunking, Reader
+from torch_compat._reading.reader import Reader
 from torch_compat._samplers.fixed import FixedSampler
+from torch_compat._tuning import SEGMENTS_PER_LOOKUP
 
 
 class Segment(NamedTuple):
@@ -75,18 +77,18 @@ class SegmentSampler(FixedSampler[Segment]):
 
 
 class _SegmentOrder(Order):
-    chunking = Chunking(256, 32, is_live=True)
+    chunking = LIVE_CHUNKING
 
     def __init__(
         self, lengths: Any, window: int, mode: str, weights: Any, buckets: Any, own_episodes: bool
     ) -> None:
-        self._rule, self._own_episodes = _segments.Rule.read(window, mode), own_episodes
+        self._spec, self._own_episodes = WindowSpec.read(window, mode), own_episodes
         self._lengths, self._weights, self._buckets = map(_snapshot, (lengths, weights, buckets))
         self.grows = callable(lengths) or callable(weights)
         super().__init__(
-            streams.Uniform(0, 1, MAX_LENGTH),
+            streams.Uniform(0, 1, MAX_EPOCH_LENGTH),
             sampler="SegmentSampler",
-            window=self._rule.window,
+            window=self._spec.window,
             mode=mode,
             own_episodes=own_episodes,
             lengths=_name_of(self._lengths),
@@ -95,24 +97,22 @@ class _SegmentOrder(Order):
         )
 
     def block_size(self, batch_size: int | None) -> int:
-        return (batch_size or 64) if self.grows else self.chunking.size
+        return (batch_size or SEGMENTS_PER_LOOKUP) if self.grows else self.chunking.size
 
-    def weigh(self, shard: ShardSpec) -> "_Windows":
+    def weigh(self, shard: ShardSpec) -> WindowSource:
         lengths, weights = (
             _snapshot(x()) if callable(x) else x for x in (self._lengths, self._weights)
         )
         own = slice(shard.rank, None, shard.replicas) if self._own_episodes else slice(None)
-        _segments.require_one_each(lengths, weights)
+        require_one_weight_each(lengths, weights)
         lengths, weights = lengths[own], weights if weights is None else weights[own]
-        episodes = _segments.read_episodes(lengths, weights, self._buckets, self._rule)
+        episodes = read_episodes(lengths, weights, self._buckets, self._spec)
         place = f", among those of rank {shard.rank} of {shard.replicas}" if own.step else ""
-        with on_cpu():
-            outcome = _weigh(episodes, self._rule)
-            tree = enforce("sample_segments", outcome, True, lambda f: episodes.locate(f) + place)
-        return _Windows(tree, episodes.lengths, self._rule)
+        with on_private_cpu():
+            return WindowSource.build(episodes, self._spec, place)
 
     def read(self, reader: Reader, first: int, count: int, shard: ShardSpec) -> np.ndarray:
-        rows = reader.read(_draw_windows, first, count, self.weigh(shard)).astype(np.int64)
+        rows = reader.read(windows_kernel, first, count, self.weigh(shard)).astype(np.int64)
         if self._own_episodes:
             rows[:, 0] = rows[:, 0] * shard.replicas + shard.rank
         return rows
@@ -129,21 +129,3 @@ def _name_of(value: Any) -> str:
 
 def _snapshot(value: Any) -> Any:
     return value if value is None or callable(value) else np.array(read_array(to_host(value)))
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class _Windows:
-    tree: Any
-    lengths: Any
-    rule: _segments.Rule = dataclasses.field(metadata={"static": True})
-
-
-_weigh = compiled("rule")(_segments.weigh)
-
-
-def _draw_windows(windows: _Windows, opened: Any, position: Wide) -> Array:
-    episode, start = _segments.draw(
-        opened[0], windows.tree, windows.lengths, position, windows.rule
-    )
-    return jnp.stack([episode, start, start + windows.rule.window], axis=-1)

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from jaxsample import _urn, streams
-from jaxsample._inputs import MAX_ITEMS, read_count
-from jaxsample._reading import read_reals
+from jaxsample import streams
+from jaxsample._interop import MAX_ITEMS, MAX_POOL_ITEMS, read_count, read_reals
 from torch_compat._addressing.seeds import SeedLike
 from torch_compat._addressing.state import Checkpoint
 from torch_compat._bridge.dlpack import to_host
@@ -54,7 +53,7 @@ class WeightedRandomSampler(BuiltInSampler[int], data.WeightedRandomSampler):
         values = read_reals(to_host(weights), "weights")
         if values.ndim != 1:
             raise ValueError(f"expected one weight for each item, got shape {values.shape}")
-        most = _urn.MAX_SIZE if self.replacement else MAX_ITEMS
+        most = MAX_POOL_ITEMS if self.replacement else MAX_ITEMS
         read_count(len(values), "the number of weights", 0, most)
         return values
 

@@ -1,0 +1,109 @@
+"""Every constant that was chosen for speed or memory, with its reason.
+
+They were measured on a CPU. None of them changes a distribution, but those under "Choosing a
+sampling method" change which values a key gives. Constants that fix a stable order or a saved
+layout are not tuning, and stay with their algorithms. `platforms` says what each device runs.
+"""
+
+# Storing arrays on a CPU
+
+# A kernel of fewer elements runs on one thread, and vectorises whatever its shape.
+THREADED_KERNEL_SIZE = 512
+# A length that is a multiple of this still vectorises after it has been split over threads.
+VECTOR_MULTIPLE = 64
+# A shorter last axis vectorises badly, so the array is stored transposed.
+MIN_VECTORISED_AXIS = 32
+
+# Prefix sums, sorting and top-k
+
+# A shorter `cumsum` compiles to one or two kernels, which is quicker than a loop.
+MIN_SCALAR_LOOP_LENGTH = 32
+# Below this length, a comparison sort is quicker than the passes of a radix sort.
+MIN_RADIX_SORT_LENGTH = 256
+# Many rows up to this length are ranked by comparing all pairs, which vectorises across the rows.
+MAX_ALL_PAIRS_LENGTH = 48
+# `lax.top_k` keeps a heap of k scores. It is quick while the heap is tiny, and while the heap is
+# small and the row is so much longer that most scores never enter it.
+TINY_HEAP = 256
+SMALL_HEAP = 4096
+MIN_ITEMS_PER_HEAP_SLOT = 48
+# For a larger k, scores under an estimated threshold are dropped before the sort. That repays its
+# extra passes only in a long row, and only if most of the row is dropped.
+MIN_FILTERED_LENGTH = 2**14
+MIN_FILTERED_ITEMS_PER_RESULT = 3
+# The threshold is estimated from at most this many scores, and from at most one in eight.
+MAX_THRESHOLD_PROBES = 8192
+MIN_ITEMS_PER_PROBE = 8
+# On a mesh, ranking blocks first takes two sorts, which must be far shorter than the one.
+MIN_BLOCKED_ITEMS_PER_RESULT = 16
+
+# Trees
+
+# Tree levels below this size are padded with zeros, so that the next few levels divide evenly. An
+# uneven end is one more kernel to compile, but padding a large level would copy it.
+MAX_PADDED_LEVEL_SIZE = 2**15
+PADDED_LEVELS = 3
+# A `SumTree` level up to this size is quicker to recompute whole than to update node by node.
+MAX_RECOMPUTED_LEVEL_SIZE = 64
+
+# Choosing a sampling method
+
+# The costs of an alias pool, in units of one draw descending one level of a tree.
+POOL_FIXED_COST = 10_000
+POOL_COST_PER_ITEM = 3
+POOL_COST_PER_DRAW = 0.8
+# In Gumbel top-k by blocks, an item of a winning block costs this many times as much as a block,
+# because it must be gathered.
+GATHERED_ITEM_COST = 2
+# For fewer distinct draws, Gumbel top-k is quick enough, and compiles twice as fast as rejection.
+MIN_DRAWS_FOR_REJECTION = 4096
+# Rejection wastes too many draws on repeats unless it takes a small part of the items, and the
+# items that it takes cannot hold much of the probability.
+MIN_ITEMS_PER_REJECTION_DRAW = 4
+MAX_REPEAT_PROBABILITY = 0.6
+# A round of rejection makes k * (margin + repeats * k / n) draws, so that one is usually enough.
+REJECTION_MARGIN = 1.02
+REPEATS_PER_SHARE_DRAWN = 1.5
+# A `SumTree` hands a batch to the ordinary categorical draw, which costs O(n) to set up, if the
+# batch is large enough to repay that.
+MIN_BULK_PRIORITY_DRAWS = 1024
+MAX_ITEMS_PER_BULK_DRAW = 32
+
+# Markov chains
+
+# From this many chains on, each step has enough work to repay starting its kernels.
+MIN_LOCKSTEP_CHAINS = 48
+# A single path of this many steps is cut into pieces, which are then simulated side by side.
+MIN_SPLIT_PATH_LENGTH = 2**18
+PATH_PIECE_LENGTH = 512
+# The steps that are run before a piece, to find its start. With dense random rows, two paths fail
+# to meet in this many steps about once in 1e8.
+BURN_IN_STEPS = 96
+# A few chains take this many steps between tests for arrival, or the tests would take longest.
+STEPS_PER_ARRIVAL_TEST = 256
+# More targets than this are looked up in a table of all states, rather than compared one by one.
+MAX_COMPARED_TARGETS = 8
+
+# Compiling less often
+
+# Up to this many shuffled positions, an eager call passes the number of items as data, so that a
+# new number compiles nothing. For more, code that is compiled for one size repays its compilation.
+MAX_POSITIONS_WITH_TRACED_SIZE = 4096
+# A list of episodes is padded to a power of two, and to at least this, as it may grow.
+MIN_EPISODE_CAPACITY = 2**12
+# A batch axis that is symbolic, for `jax.export`, gets the method that suits this size.
+TYPICAL_BATCH_SIZE = 256
+
+# Reading streams
+
+# A batch that spans epochs is read this many positions at a time, so a short epoch wastes little.
+ENDLESS_READ_WINDOW = 256
+# A host loader gets positions in chunks of one shape, so that nothing compiles twice. A chunk is
+# filled a piece at a time, so that a short epoch computes only the pieces that it needs.
+CHUNK_PIECE_SIZE = 2**13
+PIECES_PER_CHUNK = 4
+# Draws from data that changes are often discarded, so they are computed in smaller pieces.
+LIVE_CHUNK_PIECE_SIZE = 256
+PIECES_PER_LIVE_CHUNK = 32
+# Settings are drawn for this many steps in one call, which spreads the cost of the call.
+SETTINGS_PER_CHUNK = 2**10

@@ -1,0 +1,1 @@
+"""Finding bad values in compiled code, and raising errors that name them."""

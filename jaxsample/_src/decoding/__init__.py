@@ -1,0 +1,1 @@
+"""Choosing the tokens of sequences from a model's logits."""

@@ -1,0 +1,1 @@
+"""Reading arguments in whatever form users hold them."""

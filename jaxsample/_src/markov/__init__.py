@@ -1,0 +1,1 @@
+"""Markov chains: single steps, prepared chains, paths and hitting times."""

@@ -1,0 +1,285 @@
+"""A Markov chain prepared for O(1) steps."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsample._src.algorithms.alias_pool import MAX_POOL_ITEMS, AliasPool, build_pool
+from jaxsample._src.algorithms.tree_descent import build_tree
+from jaxsample._src.backend import tuning
+from jaxsample._src.backend.buffers import materialize
+from jaxsample._src.backend.compilation import compiled
+from jaxsample._src.backend.export import exportable, planned_size
+from jaxsample._src.backend.indexing import (
+    MAX_ITEMS,
+    counters,
+    gather_clipped,
+    in_range,
+    only_where,
+)
+from jaxsample._src.checks.enforce import Check, Locate, enforce, unless_given
+from jaxsample._src.checks.faults import Fault, Report, fault_where, report_worst
+from jaxsample._src.inputs.arguments import read_count
+from jaxsample._src.inputs.arrays import locate_index, read_array, read_indices, read_where
+from jaxsample._src.markov.matrix_inputs import (
+    StateAction,
+    locate_state_action,
+    read_empty_rows,
+    read_matrix,
+    read_state_action,
+    require_matrix_shape,
+    require_square,
+)
+from jaxsample._src.markov.paths import TransitionTable, find_hitting_times, simulate_paths
+from jaxsample._src.markov.sparse_rows import (
+    Edges,
+    SparseAliasPool,
+    build_sparse_pool,
+    find_sinks,
+    locate_sparse_fault,
+    read_edges,
+    sparse_log_probs,
+)
+from jaxsample._src.numerics.philox import Purpose, random_words, seed_of
+from jaxsample._src.numerics.weights import Weights, is_valid_total
+
+
+@exportable
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class MarkovChain:
+    """A transition matrix, prepared so that a step costs O(1) a chain. A frozen pytree.
+
+    The matrix is `[N, M]`, or `[N, A, M]` if steps depend on an action. Rows need no
+    normalising. One with no weight is an error, or with `empty_rows="stay"` keeps its state.
+    With `check=False`, a bad row, state or action leads to `iinfo(int32).max`, and stays there.
+
+    Attributes:
+        shape: The shape of the matrix.
+
+    Examples:
+        >>> chain = js.MarkovChain.from_matrix([[0, 1, 0], [0, 0, 1], [1, 0, 0]])
+        >>> chain.simulate(jax.random.key(0), 0, num_steps=4)
+        Array([1, 2, 0, 1], dtype=int32)
+    """
+
+    _rows: AliasPool | SparseAliasPool
+    _log_probs: Array | None  # of each entry of a dense matrix
+    _is_sink: Array  # for each row: whether it leads only to its own state
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def from_matrix(
+        cls, matrix: Any, *, empty_rows: str = "raise", check: Check = True
+    ) -> "MarkovChain":
+        """Prepare a dense matrix of weights, in O(matrix) time and 16 bytes an entry."""
+        return cls._from_dense("from_matrix", matrix, None, empty_rows, check)
+
+    @classmethod
+    def from_logits(
+        cls, logits: Any, *, empty_rows: str = "raise", check: Check = True
+    ) -> "MarkovChain":
+        """As `from_matrix`, from unnormalised log-probabilities. `-inf` rules out a step."""
+        return cls._from_dense("from_logits", None, logits, empty_rows, check)
+
+    @classmethod
+    def _from_dense(
+        cls, name: str, matrix: Any, logits: Any, empty_rows: str, check: Check
+    ) -> "MarkovChain":
+        stays = empty_rows == "stay"
+        weights = read_matrix(
+            matrix, logits, keeps_tiny=True, most=MAX_POOL_ITEMS, keeps_empty_rows=stays
+        )
+        outcome = _build_dense(weights, read_empty_rows(empty_rows, weights.values.shape))
+        return enforce(f"MarkovChain.{name}", outcome, check, _locator(weights.locate))
+
+    @classmethod
+    def from_sparse(
+        cls, matrix: Any, *, empty_rows: str = "raise", check: Check = True
+    ) -> "MarkovChain":
+        """Prepare a SciPy sparse matrix, or a JAX `BCOO` or `BCSR`, of up to 2**29 entries.
+
+        It takes 16 bytes a stored entry and 9 a row. Repeated entries add up.
+        """
+        if not any(hasattr(matrix, name) for name in ("tocoo", "to_bcoo", "n_sparse")):
+            raise TypeError(f"expected a SciPy sparse matrix, BCOO or BCSR, got {type(matrix)}")
+        shape = tuple(map(int, matrix.shape))
+        require_matrix_shape(shape)
+        edges = read_edges(matrix, read_empty_rows(empty_rows, shape))
+        locate = _locator(functools.partial(locate_sparse_fault, edges, shape[:-1]))
+        return enforce("MarkovChain.from_sparse", _build_sparse(edges, shape), check, locate)
+
+    def step(
+        self,
+        key: Array,
+        states: Any,
+        actions: Any = None,
+        *,
+        where: Any = None,
+        check: Check = True,
+    ) -> Array:
+        """Draw each state's successor. `actions` and `where` broadcast against `states`.
+
+        Where `where` is False, a chain keeps its state, which is not checked.
+        """
+        origin = read_state_action(self.shape[:-1], states, actions)
+        mask = read_where(where, origin.shape)
+        locate = functools.partial(locate_state_action, self.shape[:-1], states, actions, mask)
+        outcome = _step(key, self, origin, mask)
+        return enforce("MarkovChain.step", outcome, check, locate, unless_given(where))
+
+    def log_prob(self, states: Any, successors: Any, actions: Any = None) -> Array:
+        """The log-probability of each step, differentiable in the matrix or the logits.
+
+        The arguments broadcast. An impossible step gives `-inf`, and an index out of range NaN.
+        """
+        origin = read_state_action(self.shape[:-1], states, actions)
+        return _log_prob(self, origin, read_indices(successors, "successors"))
+
+    def simulate(
+        self, key: Array, states: Any, num_steps: int, actions: Any = None, *, check: Check = True
+    ) -> Array:
+        """Run a chain from each of `states`, and return `[num_steps, *states.shape]`.
+
+        The start is left out. `actions` broadcast to the shape of the result. For actions that
+        depend on the state, call `step` in `lax.scan`.
+        """
+        require_square("simulate", self.shape)
+        origin = read_state_action(self.shape[:-1], states, actions)
+        locate = functools.partial(locate_state_action, self.shape[:-1], states, actions, None)
+        outcome = _simulate(key, self, origin, read_count(num_steps, "num_steps"))
+        return enforce("MarkovChain.simulate", outcome, check, locate)
+
+    def hitting_times(
+        self, key: Array, states: Any, targets: Any, max_steps: int, *, check: Check = True
+    ) -> Array:
+        """The number of steps after which a chain from each of `states` first is in a target.
+
+        The paths are those of `simulate` with the same key, but are not kept, and the run stops
+        when every chain has arrived, or is in a state that it cannot leave.
+
+        Args:
+            key: A PRNG key, typed or raw.
+            states: Where the chains start. One that starts in a target gives 0.
+            targets: One state, a vector of them, or a boolean for each state.
+            max_steps: A chain that has not arrived by then gives `max_steps + 1`.
+            check: Raise on a state or target out of range.
+
+        Examples:
+            >>> chain = js.MarkovChain.from_matrix([[0, 1, 0], [0, 0, 1], [0, 0, 1]])
+            >>> chain.hitting_times(jax.random.key(0), [0, 1, 2], targets=1, max_steps=9)
+            Array([ 1,  0, 10], dtype=int32)
+        """
+        if len(self.shape) == 3:
+            raise TypeError("hitting_times needs a chain without actions")
+        require_square("hitting_times", self.shape)
+        targets = sorted(targets) if isinstance(targets, set | frozenset) else targets
+        size, wanted = self.shape[0], read_array(targets)
+        if wanted.ndim > 1 or (wanted.dtype == bool and wanted.shape != (size,)):
+            raise ValueError(
+                f"targets must be a state, a vector of states or {size} booleans, "
+                f"got {wanted.dtype}{list(wanted.shape)}"
+            )
+        wanted = wanted if wanted.dtype == bool else read_indices(wanted, "targets")
+        limit = np.int32(read_count(max_steps, "max_steps", 0, MAX_ITEMS - 2))
+
+        def locate(fault: Fault) -> str:
+            return locate_index(states if fault == Fault.STATE_RANGE else targets, size)
+
+        outcome = _hitting_times(key, self, read_indices(states, "states"), wanted, limit)
+        return enforce("MarkovChain.hitting_times", outcome, check, locate)
+
+
+def _require_one(chain: MarkovChain) -> None:
+    if chain._is_sink.ndim > 1:
+        raise ValueError("this is a batch of chains, as jax.vmap makes: use it under jax.vmap")
+
+
+def _locator(locate: Locate) -> Locate:
+    advice = '. To keep a chain in such a state, pass empty_rows="stay"'
+    empty = Fault.ZERO_WEIGHTS, Fault.MASKED_LOGITS
+    return lambda fault: locate(fault) + (advice if fault in empty else "")
+
+
+@compiled("stays")
+def _build_dense(weights: Weights, stays: bool) -> tuple[MarkovChain, Report]:
+    shape = weights.values.shape
+    state, successor = (lax.broadcasted_iota(np.int32, shape, axis) for axis in (0, len(shape) - 1))
+    if stays:
+        is_empty = (build_tree(weights).total == 0)[..., None]
+        certain, never = jnp.array((0, -np.inf) if weights.is_log else (1, 0), weights.values.dtype)
+        values = jnp.where(is_empty, jnp.where(state == successor, certain, never), weights.values)
+        weights = dataclasses.replace(weights, values=values)
+    rows = jax.tree.map(lambda part: part.reshape(-1, shape[-1]), weights)
+    tree = build_tree(rows)
+    log_probs = tree.log_probs(rows)
+    exits = (log_probs != -np.inf) & (state != successor).reshape(log_probs.shape)
+    is_sink = (exits.astype(np.float32).max(axis=-1) == 0) & is_valid_total(tree.total)
+    chain = MarkovChain(build_pool(tree), log_probs, is_sink, shape)
+    return chain, report_worst(tree.faults().reshape(shape[:-1]))
+
+
+@compiled("shape")
+def _build_sparse(edges: Edges, shape: tuple[int, ...]) -> tuple[MarkovChain, Report]:
+    alias_pool, report = build_sparse_pool(edges, shape[:-1])
+    return MarkovChain(alias_pool, None, find_sinks(alias_pool, edges, shape), shape), report
+
+
+@compiled()
+def _step(
+    key: Array, chain: MarkovChain, origin: StateAction, where: Array | None
+) -> tuple[Array, Report]:
+    _require_one(chain)
+    words = random_words(seed_of(key), Purpose.ALIAS_POOL, counters(origin.shape))
+    drawn = TransitionTable(chain._rows, chain.shape).advance(origin, words)
+    successors = only_where(where, drawn, origin.states)
+    return materialize(successors), report_worst(*origin.faults(chain.shape[:-1], where))
+
+
+@compiled()
+def _log_prob(chain: MarkovChain, origin: StateAction, successors: Array) -> Array:
+    _require_one(chain)
+    rows, inside = origin.row(chain.shape[:-1])
+    rows, successors = jnp.broadcast_arrays(rows, successors)
+    if isinstance(chain._rows, SparseAliasPool):
+        found = sparse_log_probs(chain._rows, rows, successors)
+    else:
+        assert chain._log_probs is not None
+        found = gather_clipped(chain._log_probs, rows, successors)
+    return jnp.where(inside & in_range(successors, chain.shape[-1]), found, np.nan)
+
+
+@compiled()
+def _hitting_times(
+    key: Array, chain: MarkovChain, states: Array, targets: Array, limit: Array
+) -> tuple[Array, Report]:
+    _require_one(chain)
+    size, faults = chain.shape[0], StateAction(states, None).faults(chain.shape)
+    if targets.dtype != bool:
+        faults.append(fault_where(~in_range(targets, size), Fault.INDEX_RANGE))
+        if planned_size(targets.shape) > tuning.MAX_COMPARED_TARGETS:
+            marks = jnp.zeros(size, bool).at[targets]
+            targets = marks.set(True, mode="drop", wrap_negative_indices=False)
+    table = TransitionTable(chain._rows, chain.shape)
+    times = find_hitting_times(table, chain._is_sink, seed_of(key), states, targets, limit)
+    return times, report_worst(*faults)
+
+
+@compiled("num_steps", batch_last=True)
+def _simulate(
+    key: Array, chain: MarkovChain, origin: StateAction, num_steps: int
+) -> tuple[Array, Report]:
+    _require_one(chain)
+    states, actions = origin
+    if actions is not None:
+        actions = jnp.broadcast_to(actions, (num_steps, *states.shape))
+    seed, steps = seed_of(key), counters((num_steps,))
+    path = simulate_paths(
+        TransitionTable(chain._rows, chain.shape), seed, StateAction(states, actions), steps
+    )
+    return path, report_worst(*origin.faults(chain.shape[:-1]))

@@ -1,0 +1,110 @@
+"""Reading a transition matrix, and the states and actions that select its rows."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsample._src.backend.indexing import in_range, only_where
+from jaxsample._src.checks.faults import Fault, fault_where
+from jaxsample._src.inputs.arrays import locate_index, read_indices
+from jaxsample._src.inputs.weights import read_weights
+from jaxsample._src.numerics.weights import Weights
+from jaxsample._src.types import AnyArray
+
+
+def require_square(purpose: str, shape: tuple[int, ...]) -> None:
+    if shape[0] != shape[-1]:
+        raise ValueError(f"{purpose} needs as many successors as states, got {shape}")
+
+
+def read_empty_rows(empty_rows: str, shape: tuple[int, ...]) -> bool:
+    if empty_rows not in ("raise", "stay"):
+        raise ValueError(f'empty_rows must be "raise" or "stay", got {empty_rows!r}')
+    if empty_rows == "stay":
+        require_square('empty_rows="stay"', shape)
+    return empty_rows == "stay"
+
+
+class StateAction(NamedTuple):
+    """What selects a row: states, and perhaps actions."""
+
+    states: Any
+    actions: Any
+
+    @property
+    def parts(self) -> tuple[Array, ...]:
+        return (self.states,) if self.actions is None else (self.states, self.actions)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return jnp.broadcast_shapes(*(part.shape for part in self.parts))
+
+    def faults(self, row_shape: tuple[int, ...], where: Array | None = None) -> list[Array]:
+        kinds = Fault.STATE_RANGE, Fault.ACTION_RANGE
+        pairs = zip(self.parts, row_shape, kinds, strict=False)
+        return [
+            only_where(where, fault_where(~in_range(part, size), kind))
+            for part, size, kind in pairs
+        ]
+
+    def row(self, row_shape: tuple[int, ...]) -> tuple[Array, Array]:
+        """The flat row number, and whether it is in range."""
+        inside = in_range(self.states, row_shape[0])
+        if self.actions is None:
+            return self.states, inside
+        row = self.states * row_shape[1] + self.actions
+        return row, inside & in_range(self.actions, row_shape[1])
+
+
+def read_matrix(matrix: Any = None, logits: Any = None, **options: Any) -> Weights:
+    if hasattr(matrix, "todense"):
+        raise TypeError("matrix is sparse: use MarkovChain.from_sparse")
+    require_aligned(logits if matrix is None else matrix)
+    weights = read_weights(matrix, logits, **options)
+    require_matrix_shape(weights.values.shape)
+    return weights
+
+
+def require_aligned(matrix: Any) -> None:
+    """States are positions, so a data frame must list them in one order on both axes."""
+    if hasattr(matrix, "columns") and hasattr(matrix, "index"):
+        rows, columns = list(matrix.index), list(matrix.columns)
+        if rows != columns and set(rows) == set(columns):
+            raise ValueError("the columns are not in the rows' order: pass matrix[matrix.index]")
+
+
+def require_matrix_shape(shape: tuple[int, ...]) -> None:
+    if len(shape) not in (2, 3) or 0 in shape:
+        raise ValueError(
+            f"matrix must be [states, successors] or [states, actions, successors], got {shape}"
+        )
+
+
+def read_state_action(row_shape: tuple[int, ...], states: Any, actions: Any) -> StateAction:
+    if (actions is None) != (len(row_shape) == 1):
+        raise TypeError(
+            "pass actions exactly when the matrix is [states, actions, successors]; "
+            "use jax.vmap for a batch of matrices"
+        )
+    chosen: AnyArray | None = None if actions is None else read_indices(actions, "actions")
+    return StateAction(read_indices(states, "states"), chosen)
+
+
+def locate_step_fault(weights: Weights, states: Any, actions: Any, where: Any, fault: Fault) -> str:
+    if fault in (Fault.STATE_RANGE, Fault.ACTION_RANGE):
+        return locate_state_action(weights.batch_shape, states, actions, where, fault)
+    origin = read_state_action(weights.batch_shape, states, actions)
+    moves, *parts = np.broadcast_arrays(True if where is None else where, *origin.parts)
+    visited = np.zeros(weights.batch_shape, bool)
+    visited[tuple(part[moves] for part in parts)] = True
+    return weights.locate(fault, visited)
+
+
+def locate_state_action(
+    row_shape: tuple[int, ...], states: Any, actions: Any, where: Any, fault: Fault
+) -> str:
+    if fault == Fault.STATE_RANGE:
+        return locate_index(states, row_shape[0], where)
+    return locate_index(actions, row_shape[1], where)

@@ -1,0 +1,1 @@
+"""Random bits, and arithmetic that stays precise without 64-bit types."""

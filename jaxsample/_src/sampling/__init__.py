@@ -1,0 +1,1 @@
+"""The public functions and classes that draw from given weights or ranges."""

@@ -1,0 +1,271 @@
+"""Windows of episodes, for world models and sequence RL."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsample._src.algorithms.tree_descent import WeightTree, build_tree, draw_by_descent
+from jaxsample._src.backend import tuning
+from jaxsample._src.backend.buffers import materialize
+from jaxsample._src.backend.compilation import compiled
+from jaxsample._src.backend.export import exportable
+from jaxsample._src.backend.indexing import counters, gather_clipped, in_range
+from jaxsample._src.backend.prefix_sums import prefix_sum
+from jaxsample._src.checks.enforce import Check, enforce
+from jaxsample._src.checks.faults import BAD_INDEX, Fault, Report, fault_where, report_worst
+from jaxsample._src.inputs.arguments import read_count, read_length
+from jaxsample._src.inputs.arrays import locate_index, read_array, read_data_tree, read_indices
+from jaxsample._src.inputs.weights import read_reals, read_weights
+from jaxsample._src.numerics import uint64
+from jaxsample._src.numerics.philox import Purpose, Seed, random_words, seed_of
+from jaxsample._src.numerics.uint64 import Wide
+from jaxsample._src.numerics.variates import scale_fraction
+from jaxsample._src.numerics.weights import Weights
+
+_MODES = "overhang", "overhang_start", "inside"
+_MAX_LENGTH = 2**30
+
+
+@exportable
+class Segments(NamedTuple):
+    """Windows `[start, stop)` of one length, which may reach past their episodes.
+
+    Attributes:
+        episode: `[batch]`, int32.
+        start: `[batch]`, negative where the window begins before its episode.
+        stop: `[batch]`.
+        mask: `[batch, window]`, true for the steps that lie in the episode.
+    """
+
+    episode: Array
+    start: Array
+    stop: Array
+    mask: Array
+
+
+def sample_segments(
+    key: Array,
+    lengths: Any,
+    batch_size: int,
+    window: int,
+    *,
+    mode: str = "overhang",
+    weights: Any = None,
+    buckets: Any = None,
+    check: Check = True,
+) -> Segments:
+    """Draw `batch_size` windows of `window` steps from episodes of the given lengths.
+
+    By default episodes are drawn in proportion to their length. Empty ones are never drawn, so
+    `lengths` may be a buffer with room to grow, which compiles once.
+
+    Args:
+        key: A PRNG key, typed or raw.
+        lengths: The steps in each episode, oldest episode first; each below 2**30.
+        batch_size: How many windows to draw.
+        window: The steps in a window.
+        mode: The first two modes draw a step t of the episode and an offset o below `window`.
+            "overhang" starts at `t - o`, and may reach past both ends. "overhang_start" stops at
+            `min(length, t + 1 + o)`, which makes the last window more likely than the others.
+            "inside" draws only whole windows, by default all equally likely.
+        weights: A weight for each episode, in place of its length.
+        buckets: Weights for equal groups of episodes, oldest first. The remainder joins the last
+            group, and a group's weight is spread evenly over its drawable episodes. Empty
+            episodes at the end do not count. With fewer episodes than buckets, length decides.
+        check: Raise on bad values. Without it, they give the episode `iinfo(int32).max`.
+
+    Examples:
+        >>> segments = js.sample_segments(jax.random.key(0), [0, 3, 2], 2, 3, mode="inside")
+        >>> segments.episode, segments.start
+        (Array([1, 1], dtype=int32), Array([0, 0], dtype=int32))
+    """
+    spec = WindowSpec.read(window, mode)
+    episodes = read_episodes(lengths, weights, buckets, spec)
+    outcome = _sample(key, episodes, read_length(batch_size, "batch_size"), spec)
+    return enforce("sample_segments", outcome, check, episodes.locate)
+
+
+def gather_segments(
+    data: Any,
+    lengths: Any,
+    segments: Segments,
+    *,
+    starts: Any = None,
+    fill: Any = 0,
+    check: Check = True,
+) -> Any:
+    """Cut `[batch, window, ...]` windows from a pytree of `[steps, ...]` arrays.
+
+    Args:
+        data: Arrays that hold the episodes.
+        lengths: The steps in each episode.
+        segments: The windows to cut.
+        starts: For a ring buffer, the place of each episode's first step. An episode that reaches
+            the end of the arrays goes on at their beginning. By default, episodes lie end to end.
+        fill: The value for steps outside an episode.
+        check: Raise if the segments do not fit `lengths`, or the episodes do not fit the data.
+    """
+    data = read_data_tree(data, "data")
+    for dtype in {leaf.dtype for leaf in jax.tree.leaves(data)}:
+        with np.errstate(invalid="ignore"):
+            if dtype.kind in "biu" and np.array(fill).astype(dtype) != fill:
+                raise ValueError(f"fill={fill} does not fit data of type {dtype}")
+    lengths = read_indices(lengths, "lengths")
+    if starts is not None:
+        starts = read_indices(starts, "starts")
+        if starts.shape != lengths.shape:
+            raise ValueError(f"starts must have shape {lengths.shape}, got {starts.shape}")
+        if len(sizes := {leaf.shape[0] for leaf in jax.tree.leaves(data)}) > 1:
+            raise ValueError(f"the arrays of a ring must be equally long, got lengths {sizes}")
+    return enforce("gather_segments", _gather(data, lengths, starts, segments, fill), check)
+
+
+class WindowSpec(NamedTuple):
+    window: int
+    mode: str
+
+    @classmethod
+    def read(cls, window: int, mode: str) -> "WindowSpec":
+        if mode not in _MODES:
+            raise ValueError(f"mode must be one of {', '.join(_MODES)}, got {mode!r}")
+        return cls(read_count(window, "window", 1, _MAX_LENGTH), mode)
+
+    @property
+    def shortest(self) -> int:
+        """The shortest episode that can be drawn."""
+        return self.window if self.mode == "inside" else 1
+
+
+class Episodes(NamedTuple):
+    lengths: Any
+    weights: Weights | None
+    buckets: Weights | None
+
+    def locate(self, fault: Fault) -> str:
+        if fault == Fault.LENGTH_RANGE:
+            return locate_index(self.lengths, _MAX_LENGTH)
+        given = self.weights or self.buckets
+        return "" if fault == Fault.NO_WINDOW or given is None else given.locate(fault)
+
+
+def read_episodes(lengths: Any, weights: Any, buckets: Any, spec: WindowSpec) -> Episodes:
+    if weights is not None and buckets is not None:
+        raise TypeError("pass weights= or buckets=, not both")
+    lengths = read_indices(lengths, "lengths")
+    weights = None if weights is None else read_reals(weights, "weights")
+    require_one_weight_each(lengths, weights)
+    needs_host = isinstance(weights, np.ndarray) or not lengths.size
+    if needs_host and not isinstance(lengths, jax.core.Tracer):
+        lengths = np.asarray(lengths)
+    if isinstance(lengths, np.ndarray) and not isinstance(weights, Array):
+        # Room to grow, so that a longer list compiles again only when it has doubled.
+        padding = (
+            0,
+            max(tuning.MIN_EPISODE_CAPACITY, 1 << (len(lengths) - 1).bit_length()) - len(lengths),
+        )
+        lengths = np.pad(lengths, padding)
+        if weights is not None:  # dropped before narrowing, lest they set the scale
+            weights = _without_short(np, np.pad(weights, padding), lengths, spec)
+    if buckets is not None and np.ndim(buckets := read_array(buckets)) != 1:
+        raise ValueError(f"buckets must be a vector, got shape {buckets.shape}")
+    return Episodes(lengths, *(x if x is None else read_weights(x) for x in (weights, buckets)))
+
+
+def require_one_weight_each(lengths: Any, weights: Any) -> None:
+    if lengths.ndim != 1:
+        raise ValueError(f"lengths must be a vector, got shape {lengths.shape}")
+    if weights is not None and weights.shape != lengths.shape:
+        raise ValueError(f"weights must have shape {lengths.shape}, got {weights.shape}")
+
+
+def _without_short(xp: Any, weights: Any, lengths: Any, spec: WindowSpec) -> Any:
+    """Bad weights stay, to be reported."""
+    return xp.where((lengths < spec.shortest) & (weights >= 0) & xp.isfinite(weights), 0, weights)
+
+
+@compiled("batch_size", "spec")
+def _sample(
+    key: Array, episodes: Episodes, batch_size: int, spec: WindowSpec
+) -> tuple[Segments, Report]:
+    position = uint64.from_word(counters((batch_size,)))
+    tree, report = weigh_episodes(episodes, spec)
+    episode, start = draw_windows(seed_of(key), tree, episodes.lengths, position, spec)
+    steps = start[:, None] + lax.iota(np.int32, spec.window)
+    mask = in_range(steps, gather_clipped(episodes.lengths, episode)[:, None]) & report.is_clean
+    episode = jnp.where(report.is_clean, episode, BAD_INDEX)
+    return Segments(episode, start, start + spec.window, mask), report
+
+
+def weigh_episodes(episodes: Episodes, spec: WindowSpec) -> tuple[WeightTree, Report]:
+    """A tree over the episodes, and what is wrong with them."""
+    lengths, weights, buckets = lax.stop_gradient(episodes)
+    spans = jnp.maximum(lengths - (spec.shortest - 1), 0)
+    # A bad length is given a negative weight, which saves a pass to look for one.
+    tree = build_tree(Weights(jnp.where(in_range(lengths, _MAX_LENGTH), spans, -1)))
+    faults = [fault_where(tree.total < 0, Fault.LENGTH_RANGE)]
+    if weights is not None:
+        tree = build_tree(Weights(_without_short(jnp, weights.values, lengths, spec)))
+    elif buckets is not None:
+        groups = build_tree(buckets)
+        tree = build_tree(Weights(_by_recency(lengths, buckets.mass(groups.row_max), spec, spans)))
+        faults.append(groups.faults())
+    return tree, report_worst(fault_where(tree.total == 0, Fault.NO_WINDOW, tree.faults()), *faults)
+
+
+def _by_recency(lengths: Array, buckets: Array, spec: WindowSpec, otherwise: Array) -> Array:
+    numbers = lax.iota(np.int32, lengths.size)
+    group_size = jnp.where(lengths > 0, numbers + 1, 0).max() // buckets.size
+    groups = jnp.minimum(numbers // jnp.maximum(group_size, 1), buckets.size - 1)
+    drawable = lengths >= spec.shortest
+    members = jax.ops.segment_sum(drawable.astype(np.int32), groups, buckets.size)
+    masses = jnp.where(
+        drawable, gather_clipped(buckets / jnp.maximum(members, 1).astype(np.float32), groups), 0
+    )
+    return jnp.where(group_size > 0, masses, otherwise.astype(np.float32))
+
+
+def draw_windows(
+    seed: Seed, tree: WeightTree, lengths: Array, position: Wide, spec: WindowSpec
+) -> tuple[Array, Array]:
+    """An episode and a start for each position."""
+    episode = draw_by_descent(tree, seed, position)
+    length = gather_clipped(lengths, episode)
+    words = random_words(seed, Purpose.WINDOW, *position)
+    step = scale_fraction(words[0], words[1], length - (spec.shortest - 1))[0].astype(np.int32)
+    offset = scale_fraction(words[2], words[3], spec.window)[0].astype(np.int32)
+    starts = {
+        "overhang": step - offset,
+        "overhang_start": jnp.minimum(length, step + 1 + offset) - spec.window,
+        "inside": step,
+    }
+    return episode, materialize(starts[spec.mode])
+
+
+@compiled()
+def _gather(
+    data: Any, lengths: Array, starts: Array | None, segments: Segments, fill: Any
+) -> tuple[Any, Report]:
+    held = functools.reduce(jax.core.min_dim, (leaf.shape[0] for leaf in jax.tree.leaves(data)))
+    offsets = segments.start[:, None] + lax.iota(np.int32, segments.mask.shape[-1])
+    length = gather_clipped(lengths, segments.episode)[:, None]
+    mismatches = [~in_range(segments.episode, lengths.size), segments.mask & (offsets >= length)]
+    if starts is None:
+        ends = prefix_sum(lengths)
+        steps = gather_clipped(ends - lengths, segments.episode)[:, None] + offsets
+        mismatches += ~in_range(ends, held + 1), lengths < 0
+    else:  # only the episodes that were drawn count, as a ring's unused slots may hold anything
+        first = gather_clipped(starts, segments.episode)[:, None]
+        before_the_end = held - first
+        steps = jnp.where(offsets < before_the_end, first + offsets, offsets - before_the_end)
+        mismatches += ~in_range(first, held), length > held
+
+    def cut(leaf: Array) -> Array:
+        mask = jnp.expand_dims(segments.mask, range(2, leaf.ndim + 1))
+        return jnp.where(mask, gather_clipped(leaf, steps), jnp.asarray(fill, leaf.dtype))
+
+    faults = [fault_where(bad, Fault.MISMATCHED_DATA) for bad in mismatches]
+    return jax.tree.map(cut, data), report_worst(*faults, preposition="")

@@ -1,0 +1,192 @@
+"""Samples that carry their log-probabilities, for the estimators."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsample._src.algorithms.gumbel_top_k import (
+    TopScores,
+    gumbel_top_k,
+    locate_distinct_fault,
+    require_enough_items,
+)
+from jaxsample._src.algorithms.sharded_rows import RowShard, on_each_shard
+from jaxsample._src.algorithms.tree_descent import WeightTree, build_tree
+from jaxsample._src.backend.compilation import compiled
+from jaxsample._src.backend.export import exportable
+from jaxsample._src.backend.indexing import MAX_DRAWS
+from jaxsample._src.backend.meshes import last_axis_name
+from jaxsample._src.checks.enforce import Check, enforce
+from jaxsample._src.checks.faults import BAD_INDEX, Fault, Report, fault_where, report_worst
+from jaxsample._src.inputs.arguments import read_count, read_flag
+from jaxsample._src.inputs.weights import read_weights
+from jaxsample._src.numerics.philox import seed_of
+from jaxsample._src.numerics.weights import Weights
+from jaxsample._src.sampling.categorical import draw_from_trees
+
+
+@exportable
+class Subset(NamedTuple):
+    """k distinct values, in the order in which they were drawn without replacement.
+
+    Attributes:
+        values: `[*batch, k]` indices, or `[*batch, k, length]` sequences.
+        log_probs: `[*batch, k]`, normalised and differentiable; -inf where masked.
+        mask: False for slots past the support, whose values repeat the first.
+        log_rest: `[*batch]`, the log of the probability that was not drawn.
+        threshold: `[*batch]`, the largest Gumbel score that was not drawn.
+    """
+
+    values: Any
+    log_probs: Any
+    mask: Any
+    log_rest: Any
+    threshold: Any
+
+
+@exportable
+class Beam(NamedTuple):
+    """k distinct values that were chosen, not drawn. The fields are as in `Subset`."""
+
+    values: Any
+    log_probs: Any
+    mask: Any
+    log_rest: Any
+
+
+@exportable
+class Draws(NamedTuple):
+    """k independent draws, which may repeat. The fields are as in `Subset`."""
+
+    values: Any
+    log_probs: Any
+
+
+def without_replacement(
+    key: Array,
+    k: int,
+    *,
+    weights: Any = None,
+    logits: Any = None,
+    allow_short: bool = False,
+    axis_name: Any = None,
+    check: Check = True,
+) -> Subset:
+    """Draw k distinct items from each row, in order (the Gumbel top-k trick).
+
+    Args:
+        key: A PRNG key, typed or raw.
+        k: How many items to draw.
+        weights: `[*batch, n]`, non-negative and of any scale.
+        logits: `[*batch, n]`; `-inf` masks an item.
+        allow_short: If fewer than k items can be drawn, mask the other slots rather than raise.
+        axis_name: The mesh axis along which the items are split, as in `categorical`.
+        check: Raise on bad values. Without it, a bad row has the index `iinfo(int32).max` and
+            NaN log-probabilities.
+
+    Examples:
+        >>> subset = js.without_replacement(jax.random.key(0), 2, weights=[0, 4], allow_short=True)
+        >>> subset.values, subset.mask
+        (Array([1, 1], dtype=int32), Array([ True, False], dtype=bool))
+    """
+    rows = read_weights(weights, logits, keeps_tiny=True, axis_name=axis_name)
+    k = read_count(k, "k", 1)
+    axis = axis_name or last_axis_name(rows.values)
+    outcome = _without_replacement(key, rows, k, read_flag(allow_short, "allow_short"), axis)
+    return enforce(
+        "without_replacement", outcome, check, functools.partial(locate_distinct_fault, rows, k)
+    )
+
+
+def with_replacement(
+    key: Array, k: int, *, weights: Any = None, logits: Any = None, check: Check = True
+) -> Draws:
+    """k independent draws from each row, with their log-probabilities, for `leave_one_out`."""
+    rows = read_weights(weights, logits)
+    outcome = _with_replacement(key, rows, read_count(k, "k", 1, MAX_DRAWS))
+    return enforce("with_replacement", outcome, check, rows.locate)
+
+
+def whole_support(*, weights: Any = None, logits: Any = None, check: Check = True) -> Beam:
+    """Every item of each row in turn, with zero weights masked, for `estimators.exact`."""
+    rows = read_weights(weights, logits, keeps_tiny=True)
+    return enforce("whole_support", _whole_support(rows), check, rows.locate)
+
+
+@compiled("k")
+def _with_replacement(key: Array, weights: Weights, k: int) -> tuple[Draws, Report]:
+    tree = build_tree(weights)
+    return draw_with_log_probs(key, weights, tree, k), report_worst(tree.faults())
+
+
+def draw_with_log_probs(key: Array, weights: Weights, tree: WeightTree, k: int) -> Draws:
+    indices = jnp.moveaxis(draw_from_trees(key, tree, (k,)), 0, -1)
+    return Draws(indices, tree.log_probs(weights, indices))
+
+
+@compiled()
+def _whole_support(weights: Weights) -> tuple[Beam, Report]:
+    tree = build_tree(weights)
+    indices = jnp.broadcast_to(lax.iota(np.int32, weights.size), weights.values.shape)
+    mask = weights.log_mass(tree.row_max[..., None])[0] != -np.inf
+    log_probs = jnp.where(mask, tree.log_probs(weights), -np.inf)
+    support = Beam(_fill_masked(indices, mask), log_probs, mask, jnp.full_like(tree.total, -np.inf))
+    return _mark_bad(support, tree.faults()), report_worst(tree.faults())
+
+
+@compiled("k", "allow_short", "axis")
+def _without_replacement(
+    key: Array, weights: Weights, k: int, allow_short: bool, axis: Any
+) -> tuple[Subset, Report]:
+    def whole_rows(key: Array, weights: Weights) -> tuple[Subset, Report]:
+        tree = build_tree(weights)
+        finish = gumbel_top_k(seed_of(key), tree, min(k + 1, weights.size))
+        return conclude(weights, tree, finish)
+
+    def split_rows(key: Array, weights: Weights) -> tuple[Subset, Report]:
+        shard = RowShard.of(weights, axis)
+        return conclude(weights, shard, shard.race(key, k + 1))
+
+    def conclude(
+        weights: Weights, rows: WeightTree | RowShard, finish: TopScores
+    ) -> tuple[Subset, Report]:
+        places = finish.scores.shape[-1]
+        if not allow_short:
+            require_enough_items(k, places)
+        padding = [(0, 0)] * len(weights.batch_shape) + [(0, k + 1 - places)]
+        scores = jnp.pad(finish.scores, padding, constant_values=-np.inf)
+        mask, faults = scores[..., :k] > -np.inf, rows.faults()
+        if not allow_short:
+            faults = jnp.maximum(faults, fault_where(~mask[..., -1], Fault.TOO_FEW))
+        indices = jnp.pad(finish.indices, padding)[..., :k]
+        drawn = _mark_bad(attach_log_probs(weights, rows, indices, mask), faults)
+        return Subset(*drawn, scores[..., k] - jnp.log(rows.total)), report_worst(faults)
+
+    if axis is None:
+        return whole_rows(key, weights)
+    return on_each_shard(split_rows, key, weights, axis)
+
+
+def attach_log_probs(
+    weights: Weights, rows: WeightTree | RowShard, indices: Array, mask: Array
+) -> Beam:
+    """The log-probabilities of distinct indices, and of all the rest."""
+    indices = _fill_masked(indices, mask)
+    log_probs = jnp.where(mask, rows.log_probs(weights, indices), -np.inf)
+    log_rest = rows.log_mass_without(indices) - jnp.log(rows.total)
+    return Beam(indices, log_probs, mask, log_rest)
+
+
+def _mark_bad(rows: Beam, faults: Array) -> Beam:
+    bad = (faults != 0)[..., None]
+    values = jnp.where(bad, BAD_INDEX, rows.values)
+    log_probs = jnp.where(bad, np.nan, rows.log_probs)
+    return Beam(values, log_probs, rows.mask | bad, rows.log_rest)
+
+
+def _fill_masked(indices: Array, mask: Array) -> Array:
+    first = jnp.take_along_axis(indices, mask.argmax(axis=-1, keepdims=True), -1)
+    return jnp.where(mask, indices, first)

@@ -1,0 +1,248 @@
+"""Weights that change: a tree of sums that is recomputed along each updated path."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsample._src.algorithms import priority_tree
+from jaxsample._src.algorithms.priority_draws import draw_by_priority, priority_fault
+from jaxsample._src.algorithms.priority_tree import Items, Layers, Scaled
+from jaxsample._src.backend import tuning
+from jaxsample._src.backend.buffers import in_place
+from jaxsample._src.backend.compilation import compiled
+from jaxsample._src.backend.export import exportable, planned_size
+from jaxsample._src.backend.indexing import counters, in_range, only_where
+from jaxsample._src.backend.meshes import tree_varying_like
+from jaxsample._src.checks.enforce import Check, enforce, unless_given
+from jaxsample._src.checks.faults import Fault, Report, fault_where, report_worst
+from jaxsample._src.inputs.arguments import read_count, read_flag, read_shape
+from jaxsample._src.inputs.arrays import locate_index, read_array, read_indices, read_where
+from jaxsample._src.inputs.weights import read_reals, read_unscaled
+from jaxsample._src.numerics import uint64
+from jaxsample._src.numerics.float_bits import power_of_two
+from jaxsample._src.numerics.philox import seed_of
+from jaxsample._src.numerics.weights import Weights
+from jaxsample._src.sampling.categorical import draw_from_whole_rows
+from jaxsample._src.types import AnyArray, Shape
+
+_MAX_ALPHA = 16  # so that exponents fit in int16
+_MAX_SIZE = 2**30
+
+
+@exportable
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class SumTree:
+    """Priorities that can be updated and drawn from in O(log n). A frozen pytree.
+
+    Sums are recomputed from their parts, so they never drift, and are the same as those of a
+    fresh tree. `update` works in place inside `scan`, or `jit` with the tree donated;
+    otherwise it copies the tree.
+    Priorities are constants: no gradient flows through a tree.
+
+    Attributes:
+        size: The number of items, up to 2**30.
+        alpha: Item i is drawn in proportion to `weights[i] ** alpha`, and never if it is zero.
+
+    Examples:
+        >>> tree = js.SumTree.empty(4).update([1, 3], [2.0, 6.0])
+        >>> tree.total
+        Array(8., dtype=float32)
+        >>> tree.sample(jax.random.key(0), 4, stratified=True)
+        Array([1, 3, 3, 3], dtype=int32)
+    """
+
+    _layers: Layers
+    size: int = dataclasses.field(metadata={"static": True})
+    alpha: float = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def build(cls, *, weights: Any, alpha: float = 1.0, check: Check = True) -> "SumTree":
+        """A tree over a vector of weights, in O(n). They may all be zero."""
+        values = read_array(weights)
+        if values.ndim != 1:
+            raise ValueError(f"weights must be a vector, got shape {values.shape}; use jax.vmap")
+        read_count(len(values), "the number of weights", 1, _MAX_SIZE)
+        if not 0 <= alpha <= _MAX_ALPHA:
+            raise ValueError(f"alpha must be between 0 and {_MAX_ALPHA}, got {alpha}")
+        outcome = _build(Scaled(*read_unscaled(values)), float(alpha))
+        return enforce("SumTree.build", outcome, check, Weights(values).locate)
+
+    @classmethod
+    def empty(cls, size: int, *, alpha: float = 1.0) -> "SumTree":
+        """A tree of zero weights, to be filled by `update`."""
+        zeros = np.zeros(read_count(size, "size", 1, _MAX_SIZE), np.float32)
+        return cls.build(weights=zeros, alpha=alpha, check=False)
+
+    @property
+    def total(self) -> Array:
+        """The sum of `weights ** alpha`, as a float32. Draws do not need it to fit one."""
+        return _total(self)
+
+    @property
+    def max(self) -> Array:
+        """The largest priority that the tree now holds, in O(1): zero if it is empty."""
+        return _max(self)
+
+    def get(self, indices: Any) -> Array:
+        """The priorities as given, before `alpha`, in float32. An index out of range gives NaN."""
+        return _get(*self._read_items(indices), self.size)
+
+    def update(
+        self, indices: Any, new_weights: Any, *, where: Any = None, check: Check = True
+    ) -> "SumTree":
+        """A tree with new weights at `indices`. Of repeated indices, the last one wins.
+
+        Args:
+            indices: Integers of any shape.
+            new_weights: Priorities that broadcast to that shape.
+            where: Booleans that do so too. Where it is False, nothing is checked or updated.
+            check: Raise on a bad index or weight. Without it, all of that update's items are
+                marked bad: every draw is `iinfo(int32).max` until each has been updated again.
+        """
+        return apply_update(self, *self._read_update(indices, new_weights, where, check))
+
+    def sample(
+        self, key: Array, sample_shape: Shape = (), *, stratified: bool = False, check: Check = True
+    ) -> Array:
+        """Draw int32 indices, with replacement. Drawing from an all-zero tree is an error.
+
+        With `stratified`, each draw comes from its own equal slice of the total, in order.
+        """
+        self._require_one()
+        shape = read_shape(sample_shape, "sample_shape")
+        outcome = _sample(key, self, shape, read_flag(stratified, "stratified"))
+        return enforce("SumTree.sample", outcome, check)
+
+    def log_prob(self, indices: Any) -> Array:
+        """The log-probability of drawing each index, or NaN for one out of range."""
+        return _log_prob(self, *self._read_items(indices))
+
+    def importance_weights(self, indices: Any, beta: Array | float, over: str = "batch") -> Array:
+        """`p ** -beta` for drawn indices, divided by the largest in the "batch" or the "buffer".
+
+        The buffer's largest is that of the rarest item that can be drawn. An item whose priority
+        has since become zero gets zero, and an index out of range NaN.
+        """
+        if over not in ("batch", "buffer"):
+            raise ValueError(f'over must be "batch" or "buffer", got {over!r}')
+        return _importance_weights(self, *self._read_items(indices), beta, over)
+
+    def _require_one(self) -> None:
+        if self._layers.priorities.ndim > 1:
+            raise ValueError("this is a batch of trees, as jax.vmap makes: use it under jax.vmap")
+
+    def _read_items(self, indices: Any) -> tuple[AnyArray, Items]:
+        self._require_one()
+        places = read_indices(indices, "indices")
+        return places, priority_tree.read(self._layers, places)
+
+    def _read_update(
+        self, indices: Any, new_weights: Any, where: Any, check: Check
+    ) -> tuple[Array, Items]:
+        """Checked before the tree is touched. Guarding the tree itself would cost O(n)."""
+        (places, old), values = self._read_items(indices), read_reals(new_weights, "weights")
+        mask = read_where(where, places.shape)
+
+        def locate(fault: Fault) -> str:
+            if fault == Fault.INDEX_RANGE:
+                return locate_index(indices, self.size, mask)
+            return Weights(values if mask is None else np.where(mask, values, 0)).locate(fault)
+
+        outcome = _as_update(
+            places, old, Scaled(*read_unscaled(values)), mask, self.size, self.alpha
+        )
+        return enforce("SumTree.update", outcome, check, locate, unless_given(where))
+
+
+@compiled("alpha")
+def _build(weights: Scaled, alpha: float) -> tuple[SumTree, Report]:
+    items, faults = priority_tree.as_items(weights, alpha)
+    tree = SumTree(priority_tree.build(items), len(faults), alpha)
+    return tree, report_worst(faults, preposition="at index")
+
+
+@compiled("size", "alpha")
+def _as_update(
+    indices: Array, old: Items, weights: Scaled, where: Array | None, size: int, alpha: float
+) -> tuple[tuple[Array, Items], Report]:
+    items, faults = priority_tree.as_items(weights, alpha)
+    if jnp.broadcast_shapes(indices.shape, faults.shape) != indices.shape:
+        raise ValueError(
+            f"got weights of shape {faults.shape} for indices of shape {indices.shape}"
+        )
+    faults = fault_where(~in_range(indices, size), Fault.INDEX_RANGE, faults)
+    report = report_worst(only_where(where, faults), preposition="at position")
+    mantissa = jnp.where(report.is_clean, items.masses.mantissa, np.nan)
+    items = items._replace(masses=items.masses._replace(mantissa=mantissa))
+    places = priority_tree.after_reading(old, indices.clip(0, size - 1))
+    update = priority_tree.skip(places, where), items
+    return jax.tree.map(lambda part: jnp.broadcast_to(part, indices.shape).ravel(), update), report
+
+
+@compiled()
+def apply_update(tree: SumTree, indices: Array, fresh: Items) -> SumTree:
+    update = functools.partial(priority_tree.update, indices=indices, fresh=fresh)
+    start = tree_varying_like(tree._layers, indices, fresh)
+    return dataclasses.replace(tree, _layers=in_place(update, start))
+
+
+@compiled("shape", "stratified")
+def _sample(
+    key: Array, tree: SumTree, shape: tuple[int, ...], stratified: bool
+) -> tuple[Array, Report]:
+    sums = tree._layers.sums
+    report = report_worst(priority_fault(sums))
+    # Enough draws pay for putting all the masses on one scale.
+    repays_set_up = max(tree.size // tuning.MAX_ITEMS_PER_BULK_DRAW, tuning.MIN_BULK_PRIORITY_DRAWS)
+    if not stratified and planned_size(shape) >= repays_set_up:
+        scales = power_of_two(sums[0].exponent.astype(np.int32) - sums[-1].exponent)
+        return draw_from_whole_rows(key, Weights(sums[0].mantissa * scales), shape, None)[0], report
+    strata = jax.core.max_dim(math.prod(shape), 1) if stratified else 1
+    position = uint64.from_word(counters(shape))
+    return draw_by_priority(sums, seed_of(key), position, strata), report
+
+
+@compiled()
+def _total(tree: SumTree) -> Array:
+    return priority_tree.as_float(tree._layers.sums[-1])[..., 0]
+
+
+@compiled()
+def _max(tree: SumTree) -> Array:
+    is_bad = jnp.isnan(tree._layers.sums[-1].mantissa[..., 0])
+    return jnp.where(is_bad, np.nan, priority_tree.largest_priority(tree._layers))
+
+
+@compiled("size")
+def _get(indices: Array, items: Items, size: int) -> Array:
+    is_bad = jnp.isnan(items.masses.mantissa) | ~in_range(indices, size)
+    return jnp.where(is_bad, np.nan, items.priorities)
+
+
+def _log_share(tree: SumTree, mass: Scaled) -> Array:
+    root = tree._layers.sums[-1]
+    octaves = mass.exponent.astype(np.float32) - root.exponent[0]
+    return jnp.log(mass.mantissa / root.mantissa[0]) + octaves * math.log(2)
+
+
+@compiled()
+def _log_prob(tree: SumTree, indices: Array, items: Items) -> Array:
+    return jnp.where(in_range(indices, tree.size), _log_share(tree, items.masses), np.nan)
+
+
+@compiled("over")
+def _importance_weights(
+    tree: SumTree, indices: Array, items: Items, beta: Array, over: str
+) -> Array:
+    log_probs = _log_prob(tree, indices, items)
+    rarest = log_probs.min(initial=0, where=log_probs > -np.inf)
+    if over == "buffer":  # the batch still counts, so that rounding lifts no weight above one
+        rarest = jnp.minimum(rarest, _log_share(tree, priority_tree.lightest_mass(tree._layers)))
+    return jnp.where(log_probs != -np.inf, jnp.exp(beta * (rarest - log_probs)), 0)

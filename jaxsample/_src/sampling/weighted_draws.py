@@ -1,0 +1,82 @@
+"""Weighted indices with or without replacement, for `choice` and `torch_compat.multinomial`."""
+
+import functools
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsample._src.algorithms.gumbel_top_k import (
+    gumbel_top_k_indices,
+    locate_distinct_fault,
+    require_enough_items,
+)
+from jaxsample._src.algorithms.rejection import reject_repeats_if_diffuse
+from jaxsample._src.algorithms.tree_descent import WeightTree, build_tree
+from jaxsample._src.backend import platforms, tuning
+from jaxsample._src.backend.compilation import compiled
+from jaxsample._src.backend.meshes import last_axis_name
+from jaxsample._src.backend.vmap_rules import map_rows
+from jaxsample._src.checks.enforce import Check, enforce
+from jaxsample._src.checks.faults import Fault, Report, report_worst
+from jaxsample._src.inputs.weights import read_weights
+from jaxsample._src.numerics.philox import seed_of
+from jaxsample._src.numerics.weights import Weights
+from jaxsample._src.sampling.categorical import draw_with_replacement
+from jaxsample._src.sampling.subsets import without_replacement
+from jaxsample._src.types import AnyArray
+
+
+def must_avoid_repeats(count: int, replace: bool) -> bool:
+    """Whether the draws need a method without replacement. A single draw cannot repeat."""
+    return not replace and count != 1
+
+
+def draw_weighted(
+    name: str,
+    key: Array,
+    weights: AnyArray,
+    shape: tuple[int, ...],
+    replace: bool,
+    check: Check,
+    allow_short: bool = False,
+) -> Array:
+    """Draw indices from `[*batch, n]` weights, for the public function `name`.
+
+    The result is `[*batch, *shape]` if `must_avoid_repeats`, and otherwise `[*shape, *batch]`.
+    With `allow_short`, the slots after a row's last drawable item hold `BAD_INDEX`.
+    """
+    count = math.prod(shape)
+    if not must_avoid_repeats(count, replace):
+        rows = read_weights(weights)
+        return enforce(name, draw_with_replacement(key, rows, shape), check, rows.locate)
+    rows = read_weights(weights, keeps_tiny=True)
+    require_enough_items(count, rows.size)
+    if count and last_axis_name(rows.values):  # only this function handles sharded items
+        subset = without_replacement(key, count, weights=weights, check=check)
+        return subset.values.reshape(rows.batch_shape + shape)
+    outcome = _draw_distinct(key, rows, shape, allow_short)
+    return enforce(name, outcome, check, functools.partial(locate_distinct_fault, rows, count))
+
+
+@compiled("shape", "allow_short")
+def _draw_distinct(
+    key: Array, weights: Weights, shape: tuple[int, ...], allow_short: bool
+) -> tuple[Array, Report]:
+    """`[*batch, *shape]` indices in the order drawn."""
+    seed, tree, k = seed_of(key), build_tree(weights), math.prod(shape)
+    by_gumbel_top_k = functools.partial(gumbel_top_k_indices, seed, k=k)
+    by_rejection = functools.partial(reject_repeats_if_diffuse, seed, k=k)
+    most_rejected = weights.size // tuning.MIN_ITEMS_PER_REJECTION_DRAW
+
+    def draw_row(number: Array, row: WeightTree) -> tuple[Array, Array]:
+        if not tuning.MIN_DRAWS_FOR_REJECTION <= k <= most_rejected:
+            return by_gumbel_top_k(number, row)
+        return platforms.MANY_DISTINCT_DRAWS.run(
+            number, row, reject_repeats=by_rejection, gumbel_top_k=by_gumbel_top_k
+        )
+
+    indices, faults = map_rows(draw_row, weights.batch_shape, tree)
+    if allow_short:
+        faults = jnp.where(faults == Fault.TOO_FEW, 0, faults)
+    return indices.reshape(weights.batch_shape + shape), report_worst(faults)
