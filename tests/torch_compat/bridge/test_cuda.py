@@ -1,0 +1,56 @@
+import pytest
+import torch
+
+import torch_compat as tc
+from tests.support.programs import run_code
+from tests.support.stats import assert_follows
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def test_without_the_cuda_plugin_the_cpu_stands_in():
+    printed = run_code("""
+        from jaxlib import xla_client
+        from jax._src.xla_bridge import backends_are_initialized
+        from torch_compat._bridge.runtime import private_device
+        xla_client.pjrt_plugin_loaded = lambda name: False
+        print(private_device(0) is private_device(), backends_are_initialized())
+    """)
+    assert printed.split() == ["True", "False"]
+
+
+@needs_cuda
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_results_lie_on_the_inputs_device(dtype):
+    weights = torch.tensor([1, 0, 3], dtype=dtype, device="cuda", requires_grad=True)
+    draws = tc.multinomial(weights, 20_000, True, generator=torch.Generator("cuda").manual_seed(0))
+    assert_follows(draws.cpu(), [1, 0, 3])
+    subset = tc.without_replacement(2, weights=weights)
+    surrogate = tc.estimators.unordered_set(subset, subset.values)
+    assert draws.device == surrogate.device == weights.device
+    assert surrogate.item() == pytest.approx(1.5)
+
+
+@needs_cuda
+def test_work_is_ordered_with_torchs_stream():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        weights = torch.zeros(1000, device="cuda")
+        for index in range(5):
+            torch.cuda._sleep(10**8)
+            weights.zero_()[index] = 1
+            assert tc.multinomial(weights, 1).item() == index
+
+
+@needs_cuda
+def test_jax_reserves_no_memory_and_index_samplers_leave_the_gpu_alone():
+    printed = run_code("""
+        import torch, torch_compat as tc
+        from jax._src.xla_bridge import backends_are_initialized
+        list(tc.WeightedRandomSampler([1, 2], 9))
+        print(torch.cuda.is_initialized())
+        weights = torch.ones(10**6, device="cuda")
+        free = torch.cuda.mem_get_info()[0]
+        tc.multinomial(weights, 9)
+        print(free - torch.cuda.mem_get_info()[0] < 2**30, backends_are_initialized())
+    """)
+    assert printed.split() == ["False", "True", "False"]
