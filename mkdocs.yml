@@ -24,6 +24,9 @@ nav:
       - benchmarks.md
       - architecture.md
       - api.md
+exclude_docs: |
+  *.py
+  __pycache__/
 validation:
   anchors: warn
 markdown_extensions:
@@ -35,6 +38,7 @@ plugins:
         python:
           paths: [.]
           options:
+            extensions: [docs/estimator_signatures.py]
             heading_level: 3
             merge_init_into_class: true
             show_root_toc_entry: false

@@ -11,7 +11,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 # Workers and later runs share compiled code. A program that has changed gets a new entry.
 jax.config.update("jax_compilation_cache_dir", str(ROOT / ".jax_cache"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-# With a cache, checks would raise in another way than they do by default. That way has its own test.
+# With a cache, checks would raise in another way than by default. That way has its own test.
 platforms.CACHEABLE_ERROR.schedule_names["cpu"] = "host_callback"
 gc.set_threshold(100_000)  # tracing makes many objects, and little garbage
 

@@ -22,7 +22,7 @@ from jaxsample._interop import (
 from torch_compat._bridge.dlpack import as_tensor, call_jax
 
 __all__ = ["average", "weights"]
-__all__ += RULES
+__all__.extend(RULES)
 
 
 def weights(sample: Sample, estimator: str | None = None, *, check: bool = True) -> torch.Tensor:

@@ -7,10 +7,8 @@ from typing import Any, Protocol
 
 from jax import Array
 
-from jaxsample._src.checks.enforce import Check
 from jaxsample._src.inputs.arguments import read_flag
 from jaxsample._src.sampling.subsets import Beam, Draws, Subset
-from jaxsample._src.types import ArrayInput
 
 Sample = Subset | Beam | Draws
 
@@ -97,16 +95,17 @@ class Rule:
         return estimator
 
     def _public_signature(self) -> inspect.Signature:
-        def option(name: str, annotation: object) -> inspect.Parameter:
+        def option(name: str, annotation: str) -> inspect.Parameter:
             kind = inspect.Parameter.KEYWORD_ONLY
             return inspect.Parameter(name, kind, default=True, annotation=annotation)
 
+        # The annotations are text, because `help` would spell out each alias in full.
         sample, costs, *options = inspect.signature(self.function).parameters.values()
         if self.takes_baseline:
-            options.append(option("baseline", ArrayInput))
+            options.append(option("baseline", "bool | ArrayInput"))
         if self.takes_check:
-            options.append(option("check", Check))
-        return inspect.Signature([sample, costs.replace(annotation=ArrayInput), *options])
+            options.append(option("check", "Check"))
+        return inspect.Signature([sample, costs.replace(annotation="ArrayInput"), *options])
 
 
 def rule_for_weights(sample: Sample, name: str | None) -> Rule:
