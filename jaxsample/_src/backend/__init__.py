@@ -1,1 +1,1 @@
-"""Getting right and fast code from XLA, on each device and under each JAX transformation."""
+"""Getting correct and fast code from XLA, on each device and under each JAX transformation."""

@@ -1,7 +1,7 @@
 """Deciding when XLA stores an array in memory, and when it updates one in place."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,18 @@ T = TypeVar("T")
 
 
 def _store(array: Array) -> Array:
-    # The backend drops a bare barrier before it fuses, but keeps a call that may not be inlined.
+    """Return `array` unchanged, but make XLA's CPU backend write it to memory."""
+    # The backend removes a bare barrier before it fuses kernels. It does keep a call that is marked
+    # as not inlineable, and the argument of that call has to be stored.
     return set_xla_metadata(jax.jit(lax.optimization_barrier)(array), inlineable="false")
 
 
 def store_vectorised(array: Array) -> Array:
-    """Only a kernel's last axis is vectorised, so give it a long one that threads do not split."""
+    """Return `array` unchanged, but computed into memory by a kernel that a CPU can vectorise.
+
+    XLA vectorises only a kernel's last axis. It does so badly if that axis is short, or if it has
+    an odd length and is split over threads. Such an array is stored transposed or padded.
+    """
     if (
         is_symbolic(*array.shape)
         or not tuning.THREADED_KERNEL_SIZE <= array.size <= MAX_ITEMS - tuning.VECTOR_MULTIPLE
@@ -30,37 +36,38 @@ def store_vectorised(array: Array) -> Array:
         return _store(array)
     squeezed = array.squeeze()
     if squeezed.ndim == 1 and array.size % 2:
-        grid = lax.iota(np.int32, array.size + -array.size % tuning.VECTOR_MULTIPLE).reshape(
-            -1, tuning.VECTOR_MULTIPLE
-        )
+        # Pad by reading past the end, which repeats the last element, and store it in even rows.
+        padded_size = array.size + -array.size % tuning.VECTOR_MULTIPLE
+        grid = lax.iota(np.int32, padded_size).reshape(-1, tuning.VECTOR_MULTIPLE)
         return _store(gather_clipped(squeezed, grid)).ravel()[: array.size].reshape(array.shape)
     if squeezed.shape[-1] < min(tuning.MIN_VECTORISED_AXIS, squeezed.shape[0]):
         return _store(squeezed.T).T.reshape(array.shape)
     return _store(array)
 
 
-materialize: Callable[[Any], Array] = platforms.MATERIALIZE.batched(
+materialize: Callable[[Array], Array] = platforms.MATERIALIZE.batched(
     force_store=store_vectorised, leave_to_xla=lambda array: array
 )
-"""Compute an array once, into memory. Not differentiable.
+"""Return an array unchanged, but have it computed once and stored. This is not differentiable.
 
-Left alone, the CPU backend copies a producer into every consumer, which for a chain of gathers
-multiplies both the work and the compile time.
+Left alone, XLA's CPU backend recomputes an array inside every kernel that reads it. For a chain of
+gathers, that multiplies both the work and the compile time. On other devices this does nothing.
 """
 
 
 def in_place(update: Callable[[T], T], state: T) -> T:
-    """`update(state)`, for an update that scatters into large arrays and reads them back.
+    """Return `update(state)`, without copying the large arrays that it scatters into and reads.
 
-    Before JAX 0.11.1 the CPU backend copies such arrays in a branch of a `cond`, but not in the
-    body of a loop. So there the update is a loop that runs once.
+    Before JAX 0.11.1, the CPU backend copies such arrays in a branch of a `cond`, but not in the
+    body of a loop. On those versions, a CPU therefore runs the update as a loop of one iteration.
     """
     if jax.__version_info__ >= (0, 11, 1):
         return update(state)
-    update = jax.jit(update)  # traced once for both forms
+    update = jax.jit(update)  # so that the two schedules share one trace
 
     def as_a_loop(state: T) -> T:
-        once = lax.optimization_barrier(jnp.int32(1))  # which XLA cannot see, and so not unroll
+        # The barrier hides the number of iterations from XLA, so that it cannot unroll the loop.
+        once = lax.optimization_barrier(jnp.int32(1))
         return lax.fori_loop(np.int32(0), once, lambda _, state: update(state), state)
 
     return platforms.UPDATE_IN_PLACE.run(state, inside_a_loop=as_a_loop, directly=update)

@@ -1,45 +1,61 @@
-"""Running under a mesh, whether its axes are automatic, explicit or manual."""
+"""The `compiled` decorator, which is the library's `jax.jit`, and other helpers for tracing.
+
+A compiled function has to work inside any program of the user's: under strict promotion settings,
+under JAX's key-reuse checker, and on a mesh whose axes are automatic, explicit or manual.
+"""
 
 import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+from jax import Array
+from jax.core import ShapedArray
 from jax.sharding import PartitionSpec
 
 from jaxsample._src.backend.meshes import shared_mesh
 
+T = TypeVar("T")
+
 
 @contextlib.contextmanager
 def default_promotion() -> Iterator[None]:
-    """Our kernels broadcast and mix dtypes as JAX does by default, whatever the caller has set."""
+    """Use JAX's default rules for broadcasting and mixing dtypes, whatever the user has set."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
 
 
 def compiled(
     *static: str, batch_last: bool = False, isolates: bool = True
-) -> Callable[[Callable[..., Any]], Any]:
-    """`jax.jit` for a function of positional arguments, which also accepts explicit sharding.
+) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Return a decorator like `jax.jit`, for a function whose arguments are all given by position.
 
-    There each gather would have to state its sharding. The compiler is left to work those out,
-    and the results' batch axes, which come first or last, are sharded as the arguments' are.
-    An argument called `key` is spent, and arrives as raw data. With `isolates`, the compiler
-    does not rewrite the other arguments' producers to suit the function.
+    The function is traced under `default_promotion`. An argument called `key` goes through
+    `consume_key`, so the function receives the key's raw data.
+
+    On a mesh with explicit axes, JAX would require each gather to state the sharding of its result.
+    The function is therefore traced with those axes made automatic, which leaves that to the
+    compiler. The batch axes of its results are then sharded as those of its arguments are.
+
+    Args:
+        *static: The names of the static arguments.
+        batch_last: Whether the batch axes are the last axes of the results, rather than the first.
+        isolates: Whether to put an optimization barrier on the array arguments other than `key`,
+            so that XLA does not rewrite the code that produces them to suit this function.
     """
 
-    def decorate(function: Callable[..., Any]) -> Any:
+    def decorate(function: Callable[..., T]) -> Callable[..., T]:
         names = list(inspect.signature(function).parameters)
-        receive = _isolate if isolates else lambda array: array
+        isolate = _isolate if isolates else lambda array: array
 
         @functools.wraps(function)
         @default_promotion()
-        def core(*args: Any) -> Any:
+        def core(*args: Any) -> T:
             given = dict(zip(names, args, strict=True))
             arrays = {
-                name: consume_key(value) if name == "key" else jax.tree.map(receive, value)
+                name: consume_key(value) if name == "key" else jax.tree.map(isolate, value)
                 for name, value in given.items()
                 if name not in static
             }
@@ -47,35 +63,44 @@ def compiled(
             if mesh is None or not mesh.explicit_axes:
                 return function(**given | arrays)
 
-            def run(specs: Any) -> Any:
+            def call_with_auto_axes(out_specs: Any) -> T:
                 automatic = jax.sharding.auto_axes(
                     lambda arrays: function(**given | arrays),
                     axes=mesh.explicit_axes,
-                    out_sharding=specs,
+                    out_sharding=out_specs,
                 )
                 return automatic(arrays)
 
             types = [jax.typeof(leaf) for leaf in jax.tree.leaves(arrays)]
             with jax.sharding.use_abstract_mesh(mesh):
-                results = jax.eval_shape(lambda: run(PartitionSpec()))
-                return run(jax.tree.map(lambda x: _spec_for(x.shape, types, batch_last), results))
+                # The results' shardings depend on their shapes, so find the shapes first.
+                results = jax.eval_shape(lambda: call_with_auto_axes(PartitionSpec()))
+                specs = jax.tree.map(lambda x: _result_spec(x.shape, types, batch_last), results)
+                return call_with_auto_axes(specs)
 
         return jax.jit(core, static_argnames=static)
 
     return decorate
 
 
-def consume_key(key: Any) -> Any:
-    """The raw data of one key, which JAX's key-reuse checker then counts as used."""
+def consume_key(key: Array) -> Array:
+    """Return the raw data of a typed key, and have JAX's key-reuse checker count the key as used.
+
+    A raw key, or an array of several keys, is returned unchanged.
+    """
     if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) or key.ndim:
         return key
     data = jax.random.key_data(key)
-    jax.random.split(key, 1)  # seen by the checker, and then removed as dead code
+    jax.random.split(key, 1)  # The checker sees this use, and the compiler removes it.
     return data
 
 
-def _isolate(array: Any) -> Any:
-    """Keep XLA from moving our slices into the producer, which would turn a top-k into a sort."""
+def _isolate(array: Array) -> Array:
+    """Put an optimization barrier between `array` and the code that produced it.
+
+    Otherwise XLA may move a slice of the array into that code. If the producer is a `lax.top_k`,
+    that turns it into a full sort.
+    """
     return jax.lax.optimization_barrier(array) if jax.typeof(array).ndim else array
 
 
@@ -84,8 +109,15 @@ def is_tracing() -> bool:
     return isinstance(jax.lax.iota("int32", 1), jax.core.Tracer)
 
 
-def _spec_for(shape: tuple[int, ...], arguments: list[Any], batch_last: bool) -> PartitionSpec:
-    """Shard the longest run of axes that has the shape of a sharded argument's leading ones."""
+def _result_spec(
+    shape: tuple[int, ...], arguments: list[ShapedArray], batch_last: bool
+) -> PartitionSpec:
+    """Return the sharding for a result of this shape, judged from the types of the arguments.
+
+    The result's batch axes are taken to be the longest run of its first axes (or last, with
+    `batch_last`) that has the same shape as the leading axes of a sharded argument. They get that
+    argument's sharding. The first argument that matches decides. With none, nothing is sharded.
+    """
     for argument in arguments:
         spec = tuple(argument.sharding.spec)
         for count in range(min(len(spec), len(shape)), 0, -1):

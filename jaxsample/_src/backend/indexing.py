@@ -1,42 +1,50 @@
 """Index arithmetic and gathers, and the limits that 32-bit indices set."""
 
 import math
-from typing import Any
+from typing import overload
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxsample._src.backend.compilation import compiled
 from jaxsample._src.backend.export import is_symbolic
 from jaxsample._src.types import AnyArray
 
+MAX_ITEMS = 2**31 - 1  # Indices are int32.
+MAX_DRAWS = 2**32  # Draws are numbered by `counters`, which are uint32.
+
 
 def counters(shape: tuple[int, ...]) -> Array:
-    """0, 1, 2, ... laid out in `shape`."""
+    """Return the uint32 numbers 0, 1, 2, ... laid out in `shape`, in row-major order."""
     if not is_symbolic(*shape) and math.prod(shape) > 2**32:
         raise ValueError(f"shape {shape} is past the limit of 2**32 elements in one call")
     return lax.iota(np.uint32, math.prod(shape)).reshape(shape)
 
 
-MAX_ITEMS = 2**31 - 1
-MAX_DRAWS = 2**32
-
-
-def only_where(where: Array | None, values: Array, otherwise: Any = 0) -> Array:
+def only_where(where: Array | None, values: Array, otherwise: ArrayLike = 0) -> Array:
+    """`jnp.where` for an optional mask. A mask of None keeps all the values."""
     return values if where is None else jnp.where(where, values, otherwise)
 
 
-def in_range(indices: AnyArray, size: int | Array) -> Any:
+@overload
+def in_range(indices: Array, size: int | Array) -> Array: ...
+@overload
+def in_range(indices: np.ndarray, size: int) -> np.ndarray: ...
+def in_range(indices: AnyArray, size: int | Array) -> AnyArray:
     return (indices >= 0) & (indices < size)
 
 
 @compiled("axis")
 def take(array: Array, indices: Array, axis: int) -> Array:
-    """`jnp.take`, for use outside a compiled core."""
+    """`jnp.take` that also accepts explicit sharding, for use outside a `compiled` function."""
     return jnp.take(array, indices, axis)
 
 
 def gather_clipped(array: Array, *indices: Array) -> Array:
-    """`array[indices]` with indices clamped, which skips the wrapping of negative ones."""
+    """Return `array[indices]`, with each index clamped to the bounds of its axis.
+
+    A negative index reads element 0. That saves the arithmetic of counting it from the end.
+    """
     return array.at[indices].get(mode="clip", wrap_negative_indices=False)

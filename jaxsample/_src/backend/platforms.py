@@ -22,7 +22,10 @@ T = TypeVar("T")
 
 
 class Job:
-    """The name of the schedule that each platform runs. `default` covers the platforms not named.
+    """A job that has several schedules, and the name of the one that each platform runs.
+
+    The keyword `default` covers the platforms that are not named. The methods take the schedules
+    themselves, as keyword arguments under those names.
 
     The choice is made when a program is lowered, so one trace serves every platform.
     """
@@ -36,7 +39,7 @@ class Job:
         return lax.platform_dependent(*operands, **branches)
 
     def batched(self, **schedules: Callable[[Array], Array]) -> Callable[[Array], Array]:
-        """A function of one array that runs the platform's schedule.
+        """Return a function of one array that runs the platform's schedule.
 
         Under `vmap` the schedule gets the whole batch, with the mapped axes first, so that it can
         choose its method by the true size.
@@ -44,11 +47,11 @@ class Job:
 
         @jax.custom_batching.custom_vmap
         @default_promotion()
-        def function(array: Array) -> Array:
+        def run_schedule(array: Array) -> Array:
             return self.run(array, **schedules)
 
-        function.def_vmap(lambda _size, _batched, array: (function(array), True))
-        return jax.jit(function)
+        run_schedule.def_vmap(lambda _size, _batched, array: (run_schedule(array), True))
+        return jax.jit(run_schedule)
 
     def register_lowerings(self, primitive: Primitive, **rules: Callable[..., Any]) -> None:
         """Give `primitive` each platform's schedule as its lowering rule."""
@@ -79,14 +82,14 @@ SORT = Job(cpu="radix_sort", default="comparison_sort")
 TOP_K_OF_FEW = Job(cpu="row_by_row", default="xla_top_k")
 TOP_K_OF_MANY = Job(cpu="filter_and_sort", default="xla_top_k")
 
-# Rejection needs no sort, but its loop has a length that depends on the draws. An accelerator sorts
-# quickly, and would wait for the host in each round. Run in `sampling.weighted_draws`.
+# Rejecting repeats needs no sort, but the length of its loop depends on the draws. An accelerator
+# sorts quickly, and would wait for the host in each round. Run in `sampling.weighted_draws`.
 MANY_DISTINCT_DRAWS = Job(cpu="reject_repeats", default="gumbel_top_k")
 
 # With few chains, a CPU spends longer starting each step's kernels than running them. Run in
 # `markov.paths`.
 FEW_CHAINS = Job(cpu="one_at_a_time", default="in_lockstep")
 
-# On a CPU, a program can fail without a host callback, and so be kept in the persistent cache of
-# JAX 0.10. Run in `checks.traced_errors`.
+# JAX 0.10 leaves a program with a host callback out of its persistent cache. On a CPU, a program
+# can raise an error through a custom call instead. Run in `checks.traced_errors`.
 CACHEABLE_ERROR = Job(cpu="failing_custom_call", default="host_callback")

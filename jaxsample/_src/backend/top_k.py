@@ -1,4 +1,16 @@
-"""The largest k of a row of scores, in order, without sorting the whole row."""
+"""The indices of the k largest scores in a row, in order, mostly without sorting the whole row.
+
+A CPU uses `lax.top_k` for a small k, and compares all pairs in many short rows. For a large k, it
+estimates a threshold from a sample of the scores, and sorts only the scores that pass it. On a mesh
+of several devices, blocks are ranked by their maxima, and only the best k blocks are sorted. A
+single accelerator uses `lax.top_k`, or a full sort if there are tie breakers.
+
+Every schedule is exact, and gives ties to the lower index. The threshold affects only the speed:
+if too few or too many scores pass it, the whole row is sorted.
+
+For n scores, the threshold costs O(n) and a sort of somewhat more than k scores. Blocks cost O(n)
+and two sorts of about sqrt(n * k) scores. Comparing all pairs costs O(n^2), but it vectorises.
+"""
 
 import functools
 import math
@@ -17,78 +29,100 @@ from jaxsample._src.backend.prefix_sums import expand_runs, prefix_sum
 from jaxsample._src.backend.sorting import argsort_descending, argsort_keys, sort_keys
 from jaxsample._src.backend.word_ops import mulhi
 
+_GOLDEN_RATIO_STEP = np.uint32(0x9E3779B9)  # 2**32 divided by the golden ratio
+
 
 @jax.jit(static_argnames="k")
 def top_k(scores: Array, k: int, *tie_breakers: Array) -> Array:
-    """The first k of `descending_order(scores, *tie_breakers)`."""
+    """Return the first k indices of `argsort_descending(scores, *tie_breakers)`."""
     if is_multi_device(scores):
         if tie_breakers or scores.size < tuning.MIN_BLOCKED_ITEMS_PER_RESULT * k:
             return argsort_descending(scores, *tie_breakers)[:k]
-        return _from_best_blocks(k, scores)
+        return _top_k_by_blocks(k, scores)
 
-    def plainly(*scores: Array) -> Array:
+    def xla_top_k(*scores: Array) -> Array:
         return argsort_descending(*scores)[:k] if tie_breakers else lax.top_k(scores[0], k)[1]
 
     is_long = scores.size >= tuning.MIN_ITEMS_PER_HEAP_SLOT * k
     if not tie_breakers and (k < tuning.TINY_HEAP or (k <= tuning.SMALL_HEAP and is_long)):
-        row_by_row = functools.partial(_few_of_each_row, k)
-        return platforms.TOP_K_OF_FEW.batched(row_by_row=row_by_row, xla_top_k=plainly)(scores)
+        row_by_row = functools.partial(_top_k_of_each_row, k)
+        return platforms.TOP_K_OF_FEW.batched(row_by_row=row_by_row, xla_top_k=xla_top_k)(scores)
     by_sorting = functools.partial(_top_k_by_sorting, k)
     return platforms.TOP_K_OF_MANY.run(
-        scores, *tie_breakers, filter_and_sort=by_sorting, xla_top_k=plainly
+        scores, *tie_breakers, filter_and_sort=by_sorting, xla_top_k=xla_top_k
     )
 
 
-def _from_best_blocks(k: int, scores: Array) -> Array:
-    """Two short sorts, as the best k scores lie in the k blocks with the largest peaks."""
-    width = math.isqrt(scores.size // k)
+def _top_k_by_blocks(k: int, scores: Array) -> Array:
+    """Sort the blocks' maxima, and then the scores of the best k blocks, which hold the top k."""
+    width = math.isqrt(scores.size // k)  # which makes the two sorts about equally long
     padded = jnp.pad(scores, (0, -scores.size % width), constant_values=-np.inf)
+    # The best blocks are put back in index order, so that ties still go to the lower index.
     blocks = argsort_descending(padded.reshape(-1, width).max(axis=1))[:k].sort()
     items = (blocks[:, None] * width + lax.iota(np.int32, width)).ravel()
     return gather_clipped(items, argsort_descending(gather_clipped(padded, items))[:k])
 
 
-def _few_of_each_row(k: int, scores: Array) -> Array:
+def _top_k_of_each_row(k: int, scores: Array) -> Array:
+    """The CPU's schedule for a small k. Any leading axes of `scores` come from `vmap`."""
     # With more than two axes, `lax.top_k` would sort whole rows.
     rows = scores.reshape(math.prod(scores.shape[:-1]), scores.shape[-1])
-    is_short = (
+    are_many_and_short = (
         0 < rows.shape[1] <= min(tuning.MAX_ALL_PAIRS_LENGTH, planned_size(scores.shape[:-1]))
     )
-    best = _by_comparing_pairs(k, rows) if is_short else lax.top_k(rows, k)[1]
+    best = _top_k_by_comparing_pairs(k, rows) if are_many_and_short else lax.top_k(rows, k)[1]
     return best.reshape(*scores.shape[:-1], k)
 
 
-def _by_comparing_pairs(k: int, rows: Array) -> Array:
-    """Count the scores ahead of each, for many short rows side by side."""
+def _top_k_by_comparing_pairs(k: int, rows: Array) -> Array:
+    """Rank each score by counting the scores that come before it, in many short rows at once."""
+    # The rows go on the last axis, which is the one that vectorises.
     keys = materialize(sort_keys(rows)[0].T)
     numbers = lax.iota(np.uint32, len(keys))[:, None]
-    is_ahead = (key < keys + (numbers > i) for i, key in enumerate(keys))  # ties go by place
-    ranks = materialize(sum(mask.astype(np.uint32) for mask in is_ahead))
-    places = (jnp.where(rank == numbers[:k], np.int32(i), 0) for i, rank in enumerate(ranks))
-    return materialize(sum(places)).T
+    # Mask i marks the items that item i comes before. Adding 1 to the keys of the later items turns
+    # `<` into `<=` for them, so ties go to the lower index.
+    is_ahead = (key < keys + (numbers > i) for i, key in enumerate(keys))
+    ranks = materialize(jnp.asarray(sum(mask.astype(np.uint32) for mask in is_ahead)))
+    # Item i adds its index to the slot for its rank, and zero to the other slots.
+    slots = (jnp.where(rank == numbers[:k], np.int32(i), 0) for i, rank in enumerate(ranks))
+    return materialize(jnp.asarray(sum(slots))).T
 
 
 def _top_k_by_sorting(k: int, *scores: Array) -> Array:
+    """The CPU's schedule for a large k, or for scores with tie breakers."""
     keys = sort_keys(*scores)
     if keys.shape[1] >= max(tuning.MIN_FILTERED_ITEMS_PER_RESULT * k, tuning.MIN_FILTERED_LENGTH):
-        return jax.custom_batching.sequential_vmap(functools.partial(_first_before_cut, k))(keys)
+        # Lanes run one at a time. Under a plain `vmap`, the fallback's full sort would always run.
+        return jax.custom_batching.sequential_vmap(functools.partial(_filter_and_sort, k))(keys)
     return argsort_keys(keys)[:k]
 
 
-def _first_before_cut(k: int, keys: Array) -> Array:
-    """Sort only what passes a cut that probes suggest, or everything if they misled."""
+def _filter_and_sort(k: int, keys: Array) -> Array:
+    """Return `argsort_keys(keys)[:k]`, usually by sorting only the keys up to a threshold.
+
+    The threshold is estimated from a sample of the keys, the probes. If fewer than k keys pass it,
+    or more than there is room for, all the keys are sorted.
+    """
     size = keys.shape[1]
     probes = min(size // tuning.MIN_ITEMS_PER_PROBE, tuning.MAX_THRESHOLD_PROBES)
-    golden_steps = lax.iota(np.uint32, probes) * np.uint32(0x9E3779B9)
-    probed = gather_clipped(keys[0], mulhi(golden_steps, size).astype(np.int32))
+    # Steps of the golden ratio spread the probes evenly over the row, without a fixed stride.
+    fractions = lax.iota(np.uint32, probes) * _GOLDEN_RATIO_STEP
+    probed = gather_clipped(keys[0], mulhi(fractions, size).astype(np.int32))
+    # This many probes are expected among the top k. The threshold is the probe that ranks about 3.5
+    # standard deviations later, so that at least k keys nearly always pass.
     expected = k / size * probes
     margin = 3.5 * math.sqrt(expected) + 4
-    rounded = -(probed >> 8).astype(np.float32)  # `lax.top_k` is quick only on floats
-    cut = (-lax.top_k(rounded, math.ceil(expected + margin))[0].min()).astype(np.uint32) << 8 | 255
+    # `lax.top_k` is quick only on floats, so it gets each key's high 24 bits, which a float32 holds
+    # exactly. They are negated to find the smallest. The low 8 bits are then rounded up.
+    negated = -(probed >> 8).astype(np.float32)
+    high_bits = -lax.top_k(negated, math.ceil(expected + margin))[0].min()
+    threshold = high_bits.astype(np.uint32) << 8 | 255
+    # The room for the keys that pass has a second margin, for a threshold that came out too high.
     capacity = math.ceil((expected + 2.2 * margin + 8) * size / probes)
-    kept, count = _find(keys[0] <= cut, capacity)
+    kept, count = _true_indices(keys[0] <= threshold, capacity)
 
     def sort_kept() -> Array:
+        # The unused slots get the largest key, so they sort last.
         filled = lax.iota(np.int32, capacity) < count
         return gather_clipped(
             kept, argsort_keys(jnp.where(filled, keys[:, kept], np.uint32(2**32 - 1)))[:k]
@@ -98,21 +132,26 @@ def _first_before_cut(k: int, keys: Array) -> Array:
     return lax.cond(fits, sort_kept, lambda: argsort_keys(keys)[:k])
 
 
-def _find(mask: Array, capacity: int) -> tuple[Array, Array]:
-    """The first places at which `mask` holds, and how many there are. It is read 32 at a time."""
+def _true_indices(mask: Array, capacity: int) -> tuple[Array, Array]:
+    """Return the first `capacity` indices at which `mask` is True, and the total number of Trues.
+
+    If there are fewer Trues than `capacity`, the remaining slots hold arbitrary values. The mask is
+    packed into 32-bit words, so that the prefix sum is 32 times shorter than the mask.
+    """
     words = jnp.pad(materialize(mask), (0, -mask.size % 32))
+    # Pack 8 bits into each byte, and then 4 bytes into each word, lowest first.
     for count, bits in (8, 1), (4, 8):
         columns = words.reshape(-1, count).astype(np.uint32)
-        words = materialize(sum(columns[:, i] << i * bits for i in range(count)))
+        words = materialize(jnp.asarray(sum(columns[:, i] << i * bits for i in range(count))))
     counts = lax.population_count(words).astype(np.int32)
     ends = prefix_sum(counts)
-    owners = expand_runs(ends, capacity)
-    word, skipped = (
-        gather_clipped(words, owners),
-        lax.iota(np.int32, capacity) - gather_clipped(ends - counts, owners),
-    )
+    # For each slot, find the word that holds its True, and how many set bits of it come earlier.
+    word_indices = expand_runs(ends, capacity)
+    word = gather_clipped(words, word_indices)
+    earlier = lax.iota(np.int32, capacity) - gather_clipped(ends - counts, word_indices)
+    # A binary search finds the highest bit that has at most `earlier` set bits below it.
     bit = jnp.uint32(0)
     for width in 16, 8, 4, 2, 1:
         below = lax.population_count(word << 32 - (bit + width)).astype(np.int32)
-        bit = jnp.where(below <= skipped, bit + width, bit)
-    return materialize(32 * owners + bit.astype(np.int32)), ends[-1]
+        bit = jnp.where(below <= earlier, bit + width, bit)
+    return materialize(32 * word_indices + bit.astype(np.int32)), ends[-1]

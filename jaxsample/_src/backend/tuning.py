@@ -22,8 +22,8 @@ MIN_SCALAR_LOOP_LENGTH = 32
 MIN_RADIX_SORT_LENGTH = 256
 # Many rows up to this length are ranked by comparing all pairs, which vectorises across the rows.
 MAX_ALL_PAIRS_LENGTH = 48
-# `lax.top_k` keeps a heap of k scores. It is quick while the heap is tiny, and while the heap is
-# small and the row is so much longer that most scores never enter it.
+# `lax.top_k` keeps a heap of k scores. It is quick in any row if the heap is tiny. A small heap is
+# quick too, if the row is so much longer than the heap that most scores never enter it.
 TINY_HEAP = 256
 SMALL_HEAP = 4096
 MIN_ITEMS_PER_HEAP_SLOT = 48
@@ -31,16 +31,17 @@ MIN_ITEMS_PER_HEAP_SLOT = 48
 # extra passes only in a long row, and only if most of the row is dropped.
 MIN_FILTERED_LENGTH = 2**14
 MIN_FILTERED_ITEMS_PER_RESULT = 3
-# The threshold is estimated from at most this many scores, and from at most one in eight.
+# The threshold is estimated from a sample of the scores, the probes. These two limit its size.
 MAX_THRESHOLD_PROBES = 8192
 MIN_ITEMS_PER_PROBE = 8
-# On a mesh, ranking blocks first takes two sorts, which must be far shorter than the one.
+# On a mesh, top-k can sort the maxima of blocks, and then the items of the best blocks. Those two
+# sorts beat one sort of the whole row only if the row is much longer than k.
 MIN_BLOCKED_ITEMS_PER_RESULT = 16
 
 # Trees
 
-# Tree levels below this size are padded with zeros, so that the next few levels divide evenly. An
-# uneven end is one more kernel to compile, but padding a large level would copy it.
+# A tree level below this size is padded with zeros, so that the next `PADDED_LEVELS` levels divide
+# it evenly. A remainder needs one more kernel to be compiled, but padding a large level copies it.
 MAX_PADDED_LEVEL_SIZE = 2**15
 PADDED_LEVELS = 3
 # A `SumTree` level up to this size is quicker to recompute whole than to update node by node.
@@ -52,16 +53,17 @@ MAX_RECOMPUTED_LEVEL_SIZE = 64
 POOL_FIXED_COST = 10_000
 POOL_COST_PER_ITEM = 3
 POOL_COST_PER_DRAW = 0.8
-# In Gumbel top-k by blocks, an item of a winning block costs this many times as much as a block,
-# because it must be gathered.
+# Gumbel top-k can rank blocks first, and then the items of the best blocks. Such an item costs this
+# many times as much as a block does, because it must be gathered.
 GATHERED_ITEM_COST = 2
 # For fewer distinct draws, Gumbel top-k is quick enough, and compiles twice as fast as rejection.
 MIN_DRAWS_FOR_REJECTION = 4096
-# Rejection wastes too many draws on repeats unless it takes a small part of the items, and the
-# items that it takes cannot hold much of the probability.
+# Rejection wastes too many draws on repeats unless k is a small part of the n items, and no k items
+# together hold more than this much of the probability.
 MIN_ITEMS_PER_REJECTION_DRAW = 4
 MAX_REPEAT_PROBABILITY = 0.6
-# A round of rejection makes k * (margin + repeats * k / n) draws, so that one is usually enough.
+# A round of rejection makes k * (REJECTION_MARGIN + REPEATS_PER_SHARE_DRAWN * k / n) draws, so that
+# one round is usually enough.
 REJECTION_MARGIN = 1.02
 REPEATS_PER_SHARE_DRAWN = 1.5
 # A `SumTree` hands a batch to the ordinary categorical draw, which costs O(n) to set up, if the
@@ -76,10 +78,11 @@ MIN_LOCKSTEP_CHAINS = 48
 # A single path of this many steps is cut into pieces, which are then simulated side by side.
 MIN_SPLIT_PATH_LENGTH = 2**18
 PATH_PIECE_LENGTH = 512
-# The steps that are run before a piece, to find its start. With dense random rows, two paths fail
-# to meet in this many steps about once in 1e8.
+# A piece's starting state is guessed by simulating this many steps before it. With dense random
+# rows, two paths that share their random numbers fail to meet in this many steps about once in 1e8.
 BURN_IN_STEPS = 96
-# A few chains take this many steps between tests for arrival, or the tests would take longest.
+# When there are few chains, they take this many steps between tests of whether they have reached a
+# target. Testing after every step would take longer than the steps do.
 STEPS_PER_ARRIVAL_TEST = 256
 # More targets than this are looked up in a table of all states, rather than compared one by one.
 MAX_COMPARED_TARGETS = 8
@@ -89,7 +92,8 @@ MAX_COMPARED_TARGETS = 8
 # Up to this many shuffled positions, an eager call passes the number of items as data, so that a
 # new number compiles nothing. For more, code that is compiled for one size repays its compilation.
 MAX_POSITIONS_WITH_TRACED_SIZE = 4096
-# A list of episodes is padded to a power of two, and to at least this, as it may grow.
+# A list of episodes is padded to a power of two, and to at least this length, so that a growing
+# list seldom needs a new compilation.
 MIN_EPISODE_CAPACITY = 2**12
 # A batch axis that is symbolic, for `jax.export`, gets the method that suits this size.
 TYPICAL_BATCH_SIZE = 256

@@ -1,9 +1,14 @@
-"""Turning a fault that compiled code found into an exception."""
+"""Turning a fault that compiled code found into an exception.
+
+A compiled function returns a `Report` beside its result, and the public function that called it
+hands both to `enforce`. A concrete report raises at once. A traced report becomes a check inside
+the user's program, which raises when that program runs.
+"""
 
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +19,17 @@ from jaxsample._src.checks.faults import MESSAGES, Fault, Report, advice_for
 from jaxsample._src.checks.traced_errors import raise_at_run_time
 
 T = TypeVar("T")
+
 Check = bool | Array
+"""The `check=` argument. It may be traced, so that a check applies only in some lanes or steps."""
+
 Locate = Callable[[Fault], str]
+"""Finds a fault on the host, and returns the words that follow its message, as " at index 3"."""
 
 _enabled = jax.make_user_context(True)
 
 
-def checks(enabled: bool) -> contextlib.AbstractContextManager[Any]:
+def checks(enabled: bool) -> contextlib.AbstractContextManager[None]:
     """Within `with checks(False):`, every call in this thread acts as with `check=False`.
 
     The setting is part of `jit`'s cache key, so a function that was compiled with checks compiles
@@ -43,10 +52,16 @@ def enforce(
     locate: Locate | None = None,
     skips_with: str = "a traced check=",
 ) -> T:
-    """Return the result in `(result, report)` of the public function `name`, or raise its fault.
+    """Return the result in `outcome`, or raise an error if its report holds a fault.
 
-    `locate` says where a fault lies, more closely than the report does. It runs on the host, and
-    only after a concrete failure. `skips_with` is the argument that would skip unused lanes.
+    Args:
+        name: The public function that the user called, which a traced error names.
+        outcome: The result and the report of a compiled function.
+        check: The user's `check=` argument.
+        locate: Describes where a fault lies, more precisely than the report can. It runs on the
+            host, and only after a concrete report has shown a fault.
+        skips_with: The argument that the error suggests for skipping rows or lanes that are not in
+            use. If it is empty, the error suggests none.
     """
     result, report = outcome
     if check is not True and np.shape(check):
@@ -59,12 +74,12 @@ def enforce(
     if isinstance(report.packed, jax.core.Tracer):
         return raise_at_run_time(result, report, name, skips_with)
     if np.asarray(report.packed):
-        fault, place = report.read()
+        fault, location = report.read()
         advice = advice_for(fault, skips_with, is_in_lane=False)
-        raise ValueError(MESSAGES[fault] + (locate(fault) if locate else place) + advice)
+        raise ValueError(MESSAGES[fault] + (locate(fault) if locate else location) + advice)
     return result
 
 
-def unless_given(where: Any) -> str:
-    """`skips_with` for a function that takes `where`."""
+def unless_given(where: object) -> str:
+    """Return the `skips_with` that suggests `where=`, unless the user has already passed it."""
     return "where=" if where is None else ""

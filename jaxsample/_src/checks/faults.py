@@ -1,4 +1,9 @@
-"""What can be wrong with values, and how compiled code reports it in one scalar."""
+"""The kinds of bad value, and how compiled code reports the worst one in a single scalar.
+
+A fault is the code for one kind of bad value. Compiled code computes arrays of faults, such as one
+for each row, in which 0 means that nothing is wrong. `report_worst` reduces them to a `Report`,
+which the host can turn into an error message.
+"""
 
 import dataclasses
 import enum
@@ -13,11 +18,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 BAD_INDEX = np.int32(np.iinfo(np.int32).max)
-"""What a bad row gives with `check=False`. Unlike -1, it cannot wrap round to a real item."""
+"""The index that a bad row gives with `check=False`. Unlike -1, it cannot wrap to a real item."""
 
 
 class Fault(enum.IntEnum):
-    """What can be wrong with values. Of several, the highest is reported."""
+    """A kind of bad value, described in `MESSAGES`. Of several faults, the highest is reported."""
 
     NONE = 0
     PARTIAL_SUPPORT = enum.auto()
@@ -68,18 +73,25 @@ MESSAGES = {
     Fault.COUNT_RANGE: "the number of items is too small for the draw, or past 2**31 - 1",
 }
 
+# These faults lie in an array of integers, so their place is called a position rather than a row.
 _INDEX_FAULTS = Fault.INDEX_RANGE, Fault.ACTION_RANGE, Fault.STATE_RANGE, Fault.LENGTH_RANGE
-_PLACE_BITS = 26  # leaves five for the code, and the sign
+_PLACE_BITS = 26  # Of an int32, this leaves five bits for the fault and one for the sign.
 _LAST_PLACE = 2**_PLACE_BITS - 1
 
 
 def fault_where(condition: ArrayLike, fault: Fault, otherwise: ArrayLike = 0) -> Array:
-    """Elementwise fault codes."""
+    """Return the code of `fault` where `condition` holds, and the codes `otherwise` elsewhere."""
     return jnp.where(condition, np.int32(fault), otherwise)
 
 
 class FromRows(NamedTuple):
-    """Fault codes that belong to these flat rows of a table, whose rows have this shape."""
+    """Faults that were found in selected rows of a table, and are to be reported by those rows.
+
+    Attributes:
+        codes: The faults.
+        rows: For each fault, the flat index of its row in the table.
+        shape: The shape of the table's batch axes, which `rows` indexes.
+    """
 
     codes: Array
     rows: Array
@@ -89,10 +101,18 @@ class FromRows(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """The worst fault in some arrays of codes, and the first place at which it lies.
+    """The worst fault in some arrays of faults, and the first place at which it occurs.
 
-    The code is in the upper bits and the place counts down in the lower ones, so one maximum finds
-    both. Places are numbered on through the arrays, whose shapes these are.
+    A place is a flat index into all the arrays, as if they were raveled and concatenated.
+
+    Attributes:
+        packed: An int32 that is 0 if there is no fault. Otherwise its high bits hold the fault, and
+            its low bits hold the countdown `_LAST_PLACE - place`. So the maximum of such numbers
+            has the worst fault and its first place. A countdown of 0 means that the place is too
+            large to record.
+        shapes: The shapes of the arrays, which turn a place back into an index into one of them.
+        preposition: The words before that index in a message, such as "in row". If it is empty,
+            the message gives no index, except for a fault in `_INDEX_FAULTS`.
     """
 
     packed: Array | int
@@ -104,7 +124,7 @@ class Report:
         return jnp.equal(self.packed, 0)
 
     def read(self) -> tuple[Fault, str]:
-        """On the host: the fault, and words for its place."""
+        """Return the fault of a concrete report, and text such as " in row 2", or ""."""
         code, countdown = divmod(np.asarray(self.packed).item(), 2**_PLACE_BITS)
         place = _LAST_PLACE - countdown
         preposition = "at position" if code in _INDEX_FAULTS else self.preposition
@@ -116,38 +136,48 @@ class Report:
 
 
 def report_worst(*faults: Array | FromRows, preposition: str = "in row") -> Report:
-    """One report for any number of arrays of codes. Without a preposition it names no place."""
-    peaks, first = [], 0
+    """Reduce any number of arrays of faults to one `Report`, which explains `preposition`."""
+    maxima, places_before = [], 0
     for part in faults:
         count = math.prod(part.shape)
         codes, places = part[:2] if isinstance(part, FromRows) else (part, _places(part.shape))
-        offset = jax.core.min_dim(first, _LAST_PLACE)
+        offset = jax.core.min_dim(places_before, _LAST_PLACE)  # The sizes may be symbolic.
         countdown = jnp.maximum(_LAST_PLACE - offset - places.clip(0, _LAST_PLACE), 0)
         packed = jnp.where(codes != 0, codes << _PLACE_BITS | countdown, 0).astype(np.int32)
-        # Positive floats rise as their bits do, and XLA on a CPU reduces them far faster.
-        peaks.append(lax.bitcast_convert_type(packed, np.float32).max(initial=0))
-        first += count
-    packed = lax.bitcast_convert_type(functools.reduce(jnp.maximum, peaks), np.int32)
+        # Positive floats are ordered as their bits are, and XLA on a CPU finds the maximum of
+        # floats far faster than that of integers. Faults from 1 to 30 give normal, finite floats.
+        maxima.append(lax.bitcast_convert_type(packed, np.float32).max(initial=0))
+        places_before += count
+    packed = lax.bitcast_convert_type(functools.reduce(jnp.maximum, maxima), np.int32)
     return Report(packed, tuple(part.shape for part in faults), preposition)
 
 
 def _places(shape: tuple[int, ...]) -> Array:
+    """Return the flat index of each element of `shape`, capped at `_LAST_PLACE`."""
     return lax.iota(np.uint32, math.prod(shape)).reshape(shape).clip(max=_LAST_PLACE).astype("i4")
 
 
 def unravel(place: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """`np.unravel_index` with Python integers, which print plainly in a message."""
     return tuple(int(i) for i in np.unravel_index(place, shape))
 
 
 def first_place(mask: np.ndarray) -> tuple[int, ...]:
+    """Return the index of the first True in `mask`."""
     return unravel(int(np.argmax(mask)), mask.shape)
 
 
 def describe_place(preposition: str, place: tuple[int, ...]) -> str:
+    """Return text such as " in row 2" or " at index (2, 1)", or "" for the index of a scalar."""
     return f" {preposition} {place[0] if len(place) == 1 else place}" if place else ""
 
 
 def advice_for(fault: Fault, skips_with: str, is_in_lane: bool) -> str:
+    """Return the sentence of advice that ends the message for `fault`, or "" if there is none.
+
+    `skips_with` names the argument that skips unused rows or lanes. It is suggested for a fault
+    under `vmap`, where the lane may have finished. `where=` is also suggested for an empty row.
+    """
     if fault == Fault.DEAD_END:
         return ". Keep more beams, or pass check=False and read the mask"
     is_empty = fault in (Fault.ZERO_WEIGHTS, Fault.MASKED_LOGITS)

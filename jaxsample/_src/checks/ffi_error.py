@@ -1,28 +1,30 @@
-"""Failing a compiled CPU program without a host callback, which JAX 0.10 would never cache.
+"""Raising an error from a compiled CPU program through a custom call, without a host callback.
 
-A custom call is known to the compiled program only by its name, so the persistent cache takes it.
-Its handler is written with ctypes, against version 0.3 of XLA's `xla/ffi/api/c_api.h`. Each
-structure is declared only as far as its last field that is used.
+JAX 0.10 leaves any program with a host callback out of its persistent compilation cache. A program
+refers to a custom call only by name, so it can be cached. The call's handler is written with
+ctypes, against version 0.3 of XLA's `xla/ffi/api/c_api.h`. The structures below mirror that header,
+but each is declared only as far as the last field that is used.
 """
 
 import ctypes
 import functools
 from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
-from typing import Any
 
 import jax
 from jax import Array
 
 _API_VERSION = 0, 3
-_METADATA_QUERY = 1
-_INVALID_ARGUMENT = 3
+_METADATA_QUERY = 1  # the kind of extension with which XLA asks for a handler's API version
+_INVALID_ARGUMENT = 3  # an error code
 
 
-def _struct(**fields: Any) -> Any:
+def _struct(**fields: type) -> type[ctypes.Structure]:
+    """Return a C structure type that has these fields, in this order."""
     return type("Struct", (ctypes.Structure,), {"_fields_": list(fields.items())})
 
 
+# Most structures in the API start with their own size and a pointer to a list of extensions.
 _extensible = functools.partial(_struct, struct_size=c_size_t, extension_start=c_void_p)
 _Version = _extensible(major=c_int, minor=c_int)
 _Metadata = _struct(struct_size=c_size_t, version=_Version, traits=ctypes.c_uint32)
@@ -50,13 +52,16 @@ _CallFrame = _extensible(
 def register_failing_call(
     name: str, explain: Callable[[list[int], str], str]
 ) -> Callable[..., Array]:
-    """A traceable `fail(numbers, context)`, whose error says `explain(numbers, context)`.
+    """Return a traceable function `fail(numbers, context)`, which makes its program fail.
 
-    `numbers` is an int32 vector. The call fails whenever it runs, so it belongs in a `cond`.
+    `numbers` is an int32 vector, `context` is a static string, and the error's message is
+    `explain(numbers, context)`. The call fails whenever it runs, so it belongs in a branch of a
+    `cond`. Its handler is registered with XLA under `name` when `fail` is first traced.
     """
 
     @ctypes.CFUNCTYPE(c_void_p, POINTER(_CallFrame))
-    def handler(pointer: Any) -> int | None:
+    def handler(pointer: "ctypes._Pointer[ctypes.Structure]") -> int | None:
+        """Return the address of a new XLA error, or None after answering a metadata query."""
         frame = pointer.contents
         query = ctypes.cast(frame.extension_start, POINTER(_Query))
         if query and query.contents.kind == _METADATA_QUERY:
@@ -70,7 +75,7 @@ def register_failing_call(
         error = _Error(ctypes.sizeof(_Error), None, message, _INVALID_ARGUMENT)
         return frame.api.contents.create_error(error)
 
-    @functools.cache  # which also keeps `handler` alive
+    @functools.cache  # Register only once. This closure also keeps `handler` alive.
     def register() -> None:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
 

@@ -1,14 +1,25 @@
-"""Raising an error from inside a compiled program."""
+"""Raising an error from inside a compiled program.
+
+A traced report becomes a `cond`. If there is a fault, its branch calls the host, which raises.
+Otherwise the `cond` gives a zero, which is added to the result so that the compiler cannot remove
+the check as dead code.
+
+Throughout, `packed` is a `Report.packed`. `call` holds the static details that the message needs:
+the function's name, the shapes, and the wording. It is a JSON string, so that it can be both a
+parameter of a primitive and an attribute of a custom call.
+"""
 
 import functools
 import json
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jaxsample._src.backend import platforms
@@ -25,7 +36,10 @@ _NO_LANE = np.int32(np.iinfo(np.int32).max)
 @jax.jit(static_argnames=("name", "skips_with"))
 @default_promotion()
 def raise_at_run_time(result: T, report: Report, name: str, skips_with: str) -> T:
-    """Make `result` depend on a call that runs, and raises, only if there is a fault."""
+    """Return `result`, made to depend on a check that raises if `report` holds a fault.
+
+    `name` and `skips_with` are as in `enforce`.
+    """
     call = {
         "name": name,
         "shapes": report.shapes,
@@ -34,28 +48,35 @@ def raise_at_run_time(result: T, report: Report, name: str, skips_with: str) -> 
     }
 
     @jax.custom_batching.custom_vmap
-    def over_lanes(packed: Array) -> Array:
+    def check_lanes(packed: Array) -> Array:
         return _zero_or_raise(packed, json.dumps(call | {"lanes": packed.shape}, default=str))
 
-    # One check for all lanes, so that its `cond` stays a real branch.
-    over_lanes.def_vmap(lambda _size, _batched, packed: (over_lanes(packed), False))
-    zero = over_lanes(report.packed)
+    # Under `vmap`, all the lanes share one check. A `cond` for each lane would run both branches,
+    # and so would always raise.
+    check_lanes.def_vmap(lambda _size, _batched, packed: (check_lanes(packed), False))
+    zero = check_lanes(report.packed)
 
-    def depend(leaf: Array) -> Array:
+    def depend_on_check(leaf: Array) -> Array:
         # Floats are multiplied, so that their gradients depend on the check too.
         if jnp.issubdtype(leaf.dtype, jnp.floating):
             return leaf * (1 + zero).astype(leaf.dtype)
         return leaf + zero.astype(leaf.dtype)
 
-    return jax.tree.map(depend, result)
+    return jax.tree.map(depend_on_check, result)
 
 
 @default_promotion()
 def _zero_or_raise(lanes: Array, call: str) -> Array:
+    """Return 0 if no lane has a fault. Otherwise raise for the worst, and name its first lane.
+
+    `lanes` holds each lane's packed report. It has one axis for each enclosing `vmap`.
+    """
     shard_axes = jax.sharding.get_abstract_mesh().manual_axes
+    # As in `report_worst`, the maximum is quicker to find among floats.
     packed = lax.bitcast_convert_type(lanes, np.float32).max(initial=0)
     packed = lax.bitcast_convert_type(packed, np.int32)
-    if shard_axes:  # one shard raising alone would leave the others waiting in a collective
+    # All shards must raise together. One alone would leave the others waiting in a collective.
+    if shard_axes:
         packed = lax.pmax(packed, shard_axes)
 
     def fail() -> Array:
@@ -68,35 +89,42 @@ def _zero_or_raise(lanes: Array, call: str) -> Array:
 
 
 def _raise_on_every_device(packed: Array, lane: Array, call: str) -> Array:
-    """Outside `shard_map`, a callback runs on the first device alone."""
+    """Raise on each device of the mesh, if there is one.
+
+    That takes a `shard_map`, because outside one a callback runs only on the first device.
+    """
     mesh, on_each = shared_mesh(packed), functools.partial(_raise, call=call)
     if mesh is None:
         return on_each(packed, lane)
-    axes, whole = {*mesh.auto_axes, *mesh.explicit_axes}, jax.sharding.PartitionSpec()
+    axes, replicated = {*mesh.auto_axes, *mesh.explicit_axes}, jax.sharding.PartitionSpec()
     with jax.sharding.use_abstract_mesh(mesh):
-        mapped = jax.shard_map(on_each, in_specs=whole, out_specs=whole, axis_names=axes)
+        mapped = jax.shard_map(on_each, in_specs=replicated, out_specs=replicated, axis_names=axes)
         return mapped(packed, lane)
 
 
 def _raise(packed: Array, lane: Array, call: str) -> Array:
-    def raise_on_host(found: Array) -> None:
-        raise ValueError(_traced_message(np.asarray(found).tolist(), call))
+    """Raise on one device. The result is never computed, but it keeps the call in the program."""
 
-    def call_back(found: Array) -> Array:
-        return jax.pure_callback(raise_on_host, jax.ShapeDtypeStruct((), np.int32), found)
+    def raise_on_host(numbers: Array) -> None:
+        raise ValueError(_traced_message(np.asarray(numbers).tolist(), call))
 
-    found = jnp.stack([packed, lane])
-    # A callback keeps a program on its caller's thread, which makes a small one far quicker. But
-    # JAX 0.10 leaves such a program out of the persistent cache.
+    def host_callback(numbers: Array) -> Array:
+        return jax.pure_callback(raise_on_host, jax.ShapeDtypeStruct((), np.int32), numbers)
+
+    numbers = jnp.stack([packed, lane])
+    # A program with a callback runs on its caller's thread, which makes a small one far quicker. So
+    # the custom call is used only with JAX 0.10's persistent cache, which skips such programs.
     if jax.__version_info__ >= (0, 11) or not jax.config.values["jax_compilation_cache_dir"]:
-        return packed + call_back(found)
+        return packed + host_callback(numbers)
     fail = functools.partial(_fail_on_cpu, context=call)
     return packed + platforms.CACHEABLE_ERROR.run(
-        found, failing_custom_call=fail, host_callback=call_back
+        numbers, failing_custom_call=fail, host_callback=host_callback
     )
 
 
-def _lower_raise(context: mlir.LoweringRuleContext, *operands: Any, call: str) -> Any:
+def _lower_raise(
+    context: mlir.LoweringRuleContext, *operands: ir.Value, call: str
+) -> Sequence[ir.Value]:
     if context.module_context.lowering_parameters.for_export:
         raise ValueError(
             f"the check in jaxsample.{json.loads(call)['name']} calls the host, and cannot be "
@@ -105,20 +133,22 @@ def _lower_raise(context: mlir.LoweringRuleContext, *operands: Any, call: str) -
     return mlir.lower_fun(_raise_on_every_device, False)(context, *operands, call=call)
 
 
-# Traced when it is lowered, because until then `vmap` may keep some mesh axes from `shard_map`.
+# Raising is a primitive, so that `_raise_on_every_device` is traced only when the program is
+# lowered. Any earlier, an enclosing `vmap` may hold mesh axes that the `shard_map` there needs.
 _raise_p = Primitive("jaxsample_raise")
 _raise_p.def_impl(_raise_on_every_device)
 _raise_p.def_abstract_eval(lambda packed, lane, call: packed)
 mlir.register_lowering(_raise_p, _lower_raise, cacheable=False)
 
 
-def _traced_message(found: list[int], call: str) -> str:
-    (packed, lane), details = found, json.loads(call)
-    fault, place = Report(packed, details["shapes"], details["preposition"]).read()
+def _traced_message(numbers: list[int], call: str) -> str:
+    """Return the error's message. `numbers` is the packed report and the flat index of its lane."""
+    (packed, lane), details = numbers, json.loads(call)
+    fault, location = Report(packed, details["shapes"], details["preposition"]).read()
     lanes = details["lanes"]
     in_lane = describe_place("in vmap lane", unravel(lane, lanes))
     advice = advice_for(fault, details["skips_with"], bool(lanes))
-    return f"jaxsample.{details['name']}: {MESSAGES[fault]}{place}{in_lane}{advice}"
+    return f"jaxsample.{details['name']}: {MESSAGES[fault]}{location}{in_lane}{advice}"
 
 
 _fail_on_cpu = register_failing_call("jaxsample_raise", _traced_message)
