@@ -1,4 +1,8 @@
-"""Distinct, best or independent sequences from an autoregressive step function."""
+"""Beam search, stochastic beam search and ancestral sampling for an autoregressive model.
+
+This module runs the user's step function in a loop. After each call, `beam_step` chooses which
+sequences go on, and with which tokens. The algorithms are explained there.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,20 +20,26 @@ from jaxsample._src.checks.enforce import Check, enforce
 from jaxsample._src.checks.faults import Report
 from jaxsample._src.decoding.beam_step import (
     Backpointers,
+    BeamState,
     Method,
     advance_beams,
     backtrack,
     initial_beams,
 )
-from jaxsample._src.decoding.model_cache import call_compiled, is_pure, with_own_jit
+from jaxsample._src.decoding.model_cache import call_compiled, can_reuse_trace, with_own_jit
 from jaxsample._src.inputs.arguments import read_count
 from jaxsample._src.inputs.arrays import read_data, require_integer
 from jaxsample._src.inputs.weights import read_weights
 from jaxsample._src.sampling.subsets import Beam, Draws, Subset
+from jaxsample._src.types import AnyArray, ArrayInput
 
 Step = Callable[[Any, Array, Array], tuple[Array, Any]]
+"""A model's step for one sequence: `(state, previous_token, index) -> (logits, state)`."""
 
-_NAMES = {
+_Carry = tuple[BeamState, Any, Array]
+"""What one step hands to the next: the beams, and each beam's model state and last token."""
+
+_PUBLIC_NAMES = {
     "stochastic": "stochastic_beam_search",
     "plain": "beam_search",
     "ancestral": "ancestral_sampling",
@@ -43,14 +53,15 @@ def stochastic_beam_search(
     state: Any,
     num_steps: int,
     *,
-    start_token: Any = 0,
+    start_token: ArrayInput = 0,
     end_token: int | None = None,
     check: Check = True,
 ) -> Subset:
-    """Draw k distinct sequences without replacement, for k model calls a step.
+    """Draw k distinct sequences without replacement, at a cost of k model calls a step.
 
-    After Kool, van Hoof and Welling (2019). If fewer than k sequences exist, the other slots are
-    masked. Log-probabilities are differentiable in `state` and in all that `step` closes over.
+    This is the method of Kool, van Hoof and Welling (2019). If fewer than k sequences exist, the
+    other slots are masked. Log-probabilities are differentiable in `state`, and in everything that
+    `step` closes over.
 
     Args:
         key: A PRNG key, typed or raw.
@@ -66,7 +77,8 @@ def stochastic_beam_search(
         start_token: The `previous_token` of the first step.
         end_token: A token that ends a sequence, and pads it from there on. Once every
             sequence has ended, `step` is not run again.
-        check: Raise on bad logits. Without it, they give `iinfo(int32).max` and NaN.
+        check: Raise on bad logits. Without it, they give tokens of `iinfo(int32).max` and NaN
+            log-probabilities.
 
     Returns:
         A `Subset` whose values are `[k, num_steps]`.
@@ -87,7 +99,7 @@ def beam_search(
     state: Any,
     num_steps: int,
     *,
-    start_token: Any = 0,
+    start_token: ArrayInput = 0,
     end_token: int | None = None,
     check: Check = True,
 ) -> Beam:
@@ -103,7 +115,7 @@ def ancestral_sampling(
     state: Any,
     num_steps: int,
     *,
-    start_token: Any = 0,
+    start_token: ArrayInput = 0,
     end_token: int | None = None,
     check: Check = True,
 ) -> Draws:
@@ -112,104 +124,115 @@ def ancestral_sampling(
 
 
 def read_search(k: int, num_steps: int, end_token: int | None) -> tuple[int, int, int | None]:
+    """Validate the static arguments of a search, and return them in the same order."""
     end_token = None if end_token is None else read_count(end_token, "end_token")
     return read_count(k, "k", 1), read_count(num_steps, "num_steps", 1), end_token
 
 
-def _read_token(value: Any) -> Any:
+def _read_start_token(value: ArrayInput) -> AnyArray:
     token = read_data(value, "start_token")
     require_integer(token, "start_token")
     return token.astype(np.int32)
 
 
 def _search(
-    key: Any,
+    key: AnyArray,
     k: int,
-    step: Any,
+    step: Step | Sequence[Step],
     state: Any,
     num_steps: int,
-    start_token: Any,
+    start_token: ArrayInput,
     end_token: int | None,
     check: Check,
     method: Method,
 ) -> Any:
+    """Run a search, and return a `Subset`, a `Beam` or `Draws`, depending on `method`."""
     if not callable(step) and len(step) != num_steps:
         raise ValueError(f"got {len(step)} step functions for {num_steps} steps")
     k, num_steps, end_token = read_search(k, num_steps, end_token)
-    arrays = key, state, _read_token(start_token)
+    arrays = key, state, _read_start_token(start_token)
     settings: tuple[Any, ...] = k, num_steps, end_token, method
-    if callable(step) and is_pure(step):
-        outcome = call_compiled(_run_one_step_function, step, arrays, settings)
+    if callable(step) and can_reuse_trace(step):
+        outcome = call_compiled(_search_with_one_function, step, arrays, settings)
     elif is_tracing():
-        outcome = _run([step] if callable(step) else list(step), *arrays, *settings)
-    else:  # only the model compiles, and the loop is Python's
+        # The caller is tracing a program, so the search becomes part of that.
+        outcome = _search_loop([step] if callable(step) else list(step), *arrays, *settings)
+    else:
+        # A compiled loop could not be reused, so compile only the model, and loop in Python.
         given = [step] if callable(step) else step
         steps = list(map(with_own_jit, given)) * (num_steps // len(given))
-        outcome = _run(steps, *arrays, *settings)
-    return enforce(_NAMES[method], outcome, check)
+        outcome = _search_loop(steps, *arrays, *settings)
+    return enforce(_PUBLIC_NAMES[method], outcome, check)
 
 
-def _run_one_step_function(step: Step, *arguments: Any) -> tuple[Any, Report]:
-    return _run([step], *arguments)
+def _search_with_one_function(step: Step, *arguments: Any) -> tuple[Any, Report]:
+    """Adapt `_search_loop` to `call_compiled`, which passes one model rather than a list."""
+    return _search_loop([step], *arguments)
 
 
-def _run(
+def _search_loop(
     steps: list[Step],
-    key: Array,
+    key: AnyArray,
     state: Any,
-    start_token: Array,
+    start_token: AnyArray,
     k: int,
     num_steps: int,
     end_token: int | None,
     method: Method,
 ) -> tuple[Any, Report]:
-    """`steps` has a function for each step, or one that a compiled loop runs for all of them."""
+    """Run every step, and return the sample with its fault report.
+
+    If `steps` has a function for each step, they are called in a Python loop. Otherwise it has a
+    single function, which runs in a `scan`.
+    """
     key, padding = consume_key(key), Backpointers.padding(k, end_token)
 
-    def extend(function: Step, carry: Any, index: Any) -> tuple[Any, Backpointers]:
-        frontier, states, tokens = carry
+    def extend(function: Step, carry: _Carry, index: Any) -> tuple[_Carry, Backpointers]:
+        beams, states, tokens = carry
         logits, states = jax.vmap(function, (0, 0, None))(states, tokens, index)
         rows = read_weights(logits=logits, keeps_tiny=True)
-        frontier, moves = advance_beams(key, index, frontier, rows, end_token, method)
-        if method != "ancestral":
-            states = jax.tree.map(lambda leaf: take(leaf, moves.parents, 0), states)
-        return (frontier, states, moves.tokens), moves
+        beams, backpointers = advance_beams(key, index, beams, rows, end_token, method)
+        if method != "ancestral":  # an independent sequence is always its own parent
+            states = jax.tree.map(lambda leaf: take(leaf, backpointers.parents, 0), states)
+        return (beams, states, backpointers.tokens), backpointers
 
-    def extend_unless_finished(carry: Any, index: Array) -> tuple[Any, Backpointers]:
+    def extend_unless_finished(carry: _Carry, index: Array) -> tuple[_Carry, Backpointers]:
         if end_token is None:
             return extend(steps[0], carry, index)
         is_running = in_any_lane(~carry[0].is_finished())
         if shard_axes := jax.sharding.get_abstract_mesh().manual_axes:
-            # The model may have collectives, so all shards take the same branch.
+            # The model may use collectives, so all shards must take the same branch.
             is_running = lax.pmax(is_running.astype(np.int32), shard_axes) > 0
-        idle = carry, tree_varying_like(padding, carry)
-        return lax.cond(is_running, lambda: extend(steps[0], carry, index), lambda: idle)
+        unchanged = carry, tree_varying_like(padding, carry)
+        return lax.cond(is_running, lambda: extend(steps[0], carry, index), lambda: unchanged)
 
-    beams = jax.tree.map(lambda leaf: lax.broadcast(leaf, (k,)), (state, start_token))
-    carry: Any = initial_beams(key, k, method), *beams
+    model_inputs = jax.tree.map(lambda leaf: lax.broadcast(leaf, (k,)), (state, start_token))
+    carry: _Carry = initial_beams(key, k, method), *model_inputs
     if len(steps) < num_steps:
         indices = lax.iota(np.int32, num_steps)
-        carry = _typed_as_in_the_loop(carry, lambda start: extend(steps[0], start, indices[0])[0])
-        carry, moves = lax.scan(extend_unless_finished, carry, indices)
+        carry = _match_body_types(carry, lambda start: extend(steps[0], start, indices[0])[0])
+        carry, backpointers = lax.scan(extend_unless_finished, carry, indices)
     else:
-        each = [padding] * num_steps
+        history = [padding] * num_steps
         for index, function in enumerate(steps):
-            carry, each[index] = extend(function, carry, np.int32(index))
+            carry, history[index] = extend(function, carry, np.int32(index))
             is_finished = end_token is not None and carry[0].is_finished()
             if not isinstance(is_finished, jax.core.Tracer) and is_finished:
                 break
-        moves = jax.tree.map(lambda *parts: jnp.stack(parts), *each)
-    return backtrack(carry[0], moves, method)
+        backpointers = jax.tree.map(lambda *parts: jnp.stack(parts), *history)
+    return backtrack(carry[0], backpointers, method)
 
 
-def _typed_as_in_the_loop(carry: Any, body: Callable[[Any], Any]) -> Any:
-    """A loop's start must have its body's types, as a finished search hands it on unchanged.
+def _match_body_types(carry: _Carry, body: Callable[[_Carry], _Carry]) -> _Carry:
+    """Give the loop's initial carry the types that `body` returns.
 
-    Python numbers take the dtype that the model gives them, and under `shard_map` all of the start
-    varies as the body does, closures included.
+    A finished search passes its carry through a `cond` unchanged, and both branches must return the
+    same types. So weakly typed leaves, which come from Python numbers, take the dtype that the
+    model gives them. Under `shard_map`, every leaf is also made to vary over the same mesh axes as
+    the body's result, which may depend on arrays that the model closes over.
     """
-    has_numbers = any(jax.typeof(leaf).weak_type for leaf in jax.tree.leaves(carry))
-    if not (has_numbers or jax.sharding.get_abstract_mesh().manual_axes):
+    has_weak_types = any(jax.typeof(leaf).weak_type for leaf in jax.tree.leaves(carry))
+    if not (has_weak_types or jax.sharding.get_abstract_mesh().manual_axes):
         return carry
     after = body(carry)  # only its types are used
 

@@ -1,6 +1,14 @@
-"""Distinct joint values of independent variables, by a stochastic beam search over them."""
+"""Drawing distinct joint values of independent variables, by stochastic beam search.
 
-from typing import Any
+A joint value of d variables is a sequence of length d. So the search in `beam_step` can draw k of
+them, by adding one variable in each step. The variables are independent, so every beam gets the
+same logits.
+
+Stochastic beam search is exact, so the result has the distribution of k draws without replacement
+from all V**d joint values, where V is the number of values of one variable.
+
+Those joint values are never listed. The search takes d steps, each of which reads k * V logits.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -25,17 +33,22 @@ from jaxsample._src.inputs.weights import read_reals, read_weights
 from jaxsample._src.numerics.philox import Purpose, derive_seed, seed_of
 from jaxsample._src.numerics.weights import Weights
 from jaxsample._src.sampling.subsets import Subset
-from jaxsample._src.types import AnyArray
+from jaxsample._src.types import AnyArray, ArrayInput
 
 
 def joint_without_replacement(
-    key: Array, k: int, *, logits: Any = None, bernoulli_logits: Any = None, check: Check = True
+    key: Array,
+    k: int,
+    *,
+    logits: ArrayInput | None = None,
+    bernoulli_logits: ArrayInput | None = None,
+    check: Check = True,
 ) -> Subset:
     """Draw k distinct joint values of d independent variables, in O(d k V) rather than O(V**d).
 
     Args:
         key: A PRNG key, typed or raw.
-        k: How many joint values to draw. Slots past the support are masked.
+        k: How many joint values to draw. If fewer are possible, the other slots are masked.
         logits: `[*batch, d, V]`, for categorical variables.
         bernoulli_logits: `[*batch, d]`, the log-odds that binary variables are 1.
         check: Raise on bad logits.
@@ -45,17 +58,26 @@ def joint_without_replacement(
     """
     if (logits is None) == (bernoulli_logits is None):
         raise TypeError("pass exactly one of logits= and bernoulli_logits=")
-    log_odds = None if logits is not None else read_reals(bernoulli_logits, "bernoulli_logits")
-    rows = read_weights(logits=logits if log_odds is None else _as_pairs(log_odds), keeps_tiny=True)
+    log_odds = (
+        None if bernoulli_logits is None else read_reals(bernoulli_logits, "bernoulli_logits")
+    )
+    rows = read_weights(
+        logits=logits if log_odds is None else _log_odds_to_logits(log_odds), keeps_tiny=True
+    )
     if not rows.batch_shape or not rows.batch_shape[-1]:
         raise ValueError(f"logits must be [*batch, variables, values], got {rows.values.shape}")
+    # An error names a position in the array that the user passed.
     given = rows if log_odds is None else rows.with_values(log_odds)
-    outcome = _joint(key, rows, read_count(k, "k", 1))
+    outcome = _joint_without_replacement(key, rows, read_count(k, "k", 1))
     return enforce("joint_without_replacement", outcome, check, given.locate)
 
 
-def _as_pairs(log_odds: AnyArray) -> AnyArray:
-    """Logits for 0 and 1, of which the larger is zero, so that log-odds may be infinite."""
+def _log_odds_to_logits(log_odds: AnyArray) -> AnyArray:
+    """Return the logits of 0 and 1, along a new last axis.
+
+    The larger logit is always zero. So infinite log-odds give a logit of -inf, which is valid, and
+    never one of +inf.
+    """
     xp = np if isinstance(log_odds, np.ndarray) else jnp
     with default_promotion():
         log_odds = log_odds.astype(xp.promote_types(log_odds.dtype, np.float32))
@@ -65,19 +87,22 @@ def _as_pairs(log_odds: AnyArray) -> AnyArray:
 
 
 @compiled("k")
-def _joint(key: Array, weights: Weights, k: int) -> tuple[Subset, Report]:
-    def search(number: Array, logits: Weights) -> Subset:
-        row_key = jnp.stack(derive_seed(seed_of(key), Purpose.ROW, number))
+def _joint_without_replacement(key: Array, weights: Weights, k: int) -> tuple[Subset, Report]:
+    def search_row(row_number: Array, logits: Weights) -> Subset:
+        row_key = jnp.stack(derive_seed(seed_of(key), Purpose.ROW, row_number))
 
-        def next_variable(frontier: BeamState, inputs: Any) -> tuple[BeamState, Backpointers]:
+        def add_variable(
+            beams: BeamState, inputs: tuple[Array, Weights]
+        ) -> tuple[BeamState, Backpointers]:
             index, row = inputs
             rows = jax.tree.map(lambda part: lax.broadcast(part, (k,)), row)
-            return advance_beams(row_key, index, frontier, rows, None, "stochastic")
+            return advance_beams(row_key, index, beams, rows, None, "stochastic")
 
         start = initial_beams(row_key, k, "stochastic")
         start = tree_varying_like(start, row_key, logits)
         variables = lax.iota(np.int32, len(logits.values)), logits
-        return backtrack(*lax.scan(next_variable, start, variables), "stochastic")[0]
+        return backtrack(*lax.scan(add_variable, start, variables), "stochastic")[0]
 
-    subset = map_rows(search, weights.batch_shape[:-1], weights)
+    subset = map_rows(search_row, weights.batch_shape[:-1], weights)
+    # The searches' own reports name a step. This one names the batch row and the variable.
     return subset, report_worst(build_tree(weights).faults())

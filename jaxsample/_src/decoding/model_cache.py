@@ -1,6 +1,8 @@
-"""Compiling code that calls a user's model, without keeping either for longer than the user does.
+"""Compiling code that calls a user's model, without keeping the model or the code alive.
 
-One shared `jax.jit` would hold each model that it had seen, with its code, until the process ended.
+One shared `jax.jit` would hold every model that it had seen, and its compiled code, until the
+process ended. Here each model function gets a `jit` of its own, which is freed along with the
+function.
 """
 
 import inspect
@@ -15,12 +17,18 @@ from jax.tree_util import Partial
 
 Model = Callable[..., Any]
 
-_compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
+# The keys are (program, id of the function's owner, the function behind a bound method or None).
+_jitted_programs: dict[tuple[object, int, object], Callable[..., Any]] = {}
 
 
-def is_pure(model: Model) -> bool:
-    """Whether one trace serves every call. An object or a bound method may have changed."""
-    if isinstance(model, Partial) and not _can_be_weak(_owner(model.func)):
+def can_reuse_trace(model: Model) -> bool:
+    """Return whether one trace of the model can be cached, and used for later calls.
+
+    It can for a function, and for a callable pytree whose leaves are all arrays. Any other object,
+    or a bound method, may have changed since it was traced. The cache also needs a weak reference
+    to the function in a `Partial`.
+    """
+    if isinstance(model, Partial) and not _supports_weakref(_owner(model.func)):
         return False
     is_function = inspect.isfunction(model) or isinstance(model, jax.stages.Wrapped)
     return is_function or all(isinstance(x, Array | np.ndarray) for x in jax.tree.leaves(model))
@@ -29,31 +37,40 @@ def is_pure(model: Model) -> bool:
 def call_compiled(
     program: Callable[..., Any], model: Model, arrays: tuple[Any, ...], settings: tuple[Any, ...]
 ) -> Any:
-    """`program(model, *arrays, *settings)` for a pure model, with static `settings`."""
-    function, arguments, keywords = _take_apart(model)
+    """Return `program(model, *arrays, *settings)`, computed under a cached `jit`.
+
+    The model must satisfy `can_reuse_trace`. `settings` are static, while `arrays` and the model's
+    own arrays are traced.
+    """
+    function, arguments, keywords = _split_model(model)
     owner = _owner(function)
-    name = program, id(owner), getattr(function, "__func__", None)
-    if name not in _compiled:
-        weak: Any = (weakref.WeakMethod if inspect.ismethod(function) else weakref.ref)(function)
+    cache_key = program, id(owner), getattr(function, "__func__", None)
+    if cache_key not in _jitted_programs:
+        # A strong reference from the cache would keep the function alive for ever.
+        make_ref = weakref.WeakMethod if inspect.ismethod(function) else weakref.ref
+        function_ref: Any = make_ref(function)
 
-        def run(arguments: Any, keywords: Any, arrays: Any, settings: Any) -> Any:
-            return program(Partial(weak(), *arguments, **keywords), *arrays, *settings)
+        def call_program(arguments: Any, keywords: Any, arrays: Any, settings: Any) -> Any:
+            return program(Partial(function_ref(), *arguments, **keywords), *arrays, *settings)
 
-        _compiled[name] = jax.jit(run, static_argnums=3)
-        weakref.finalize(owner, _compiled.pop, name, None)
-    return _compiled[name](arguments, keywords, arrays, settings)
+        _jitted_programs[cache_key] = jax.jit(call_program, static_argnums=3)
+        weakref.finalize(owner, _jitted_programs.pop, cache_key, None)
+    return _jitted_programs[cache_key](arguments, keywords, arrays, settings)
 
 
 def with_own_jit(model: Model) -> Model:
-    """The model under a `jit` of its own, whose code JAX frees along with the function."""
-    if not is_pure(model):
+    """Wrap the model in a `jit` of its own, whose code JAX frees along with the function.
+
+    If its trace cannot be reused, the model is wrapped in a new function, so JAX traces it afresh.
+    """
+    if not can_reuse_trace(model):
         return jax.jit(lambda *arguments: model(*arguments))
-    function, arguments, keywords = _take_apart(model)
+    function, arguments, keywords = _split_model(model)
     return Partial(jax.jit(function), *arguments, **keywords)
 
 
-def _take_apart(model: Model) -> tuple[Model, tuple[Any, ...], dict[str, Any]]:
-    """A function, and the arrays to call it with."""
+def _split_model(model: Model) -> tuple[Model, tuple[Any, ...], dict[str, Any]]:
+    """Return the model's function, and the positional and keyword arguments bound to it."""
     if isinstance(model, Partial):
         return model.func, model.args, model.keywords
     if jax.tree_util.all_leaves([model]):
@@ -65,10 +82,13 @@ def _call(model: Model, *arguments: Any) -> Any:
     return model(*arguments)
 
 
-def _owner(function: Model) -> Any:
-    """What must stay alive for the function to be used again."""
+def _owner(function: Model) -> object:
+    """Return the object whose lifetime decides whether `function` can be called again.
+
+    For a bound method that is its instance, since Python makes a new method object on each access.
+    """
     return function.__self__ if inspect.ismethod(function) else function
 
 
-def _can_be_weak(value: Any) -> bool:
+def _supports_weakref(value: object) -> bool:
     return type(value).__weakrefoffset__ != 0

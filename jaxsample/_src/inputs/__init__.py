@@ -1,1 +1,1 @@
-"""Reading arguments in whatever form users hold them."""
+"""Validating and converting arguments, in whatever form users hold them."""

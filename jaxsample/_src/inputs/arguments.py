@@ -1,4 +1,7 @@
-"""Reading counts, shapes and flags, which are known while a function is traced."""
+"""Validating counts, shapes and flags, which must be known while a function is traced.
+
+In each function, `name` is what an error message calls the argument.
+"""
 
 import math
 import operator
@@ -12,7 +15,7 @@ from jaxsample._src.types import Shape
 
 
 def read_count(value: Any, name: str, minimum: int = 0, maximum: int = MAX_ITEMS) -> int:
-    """A static integer within limits."""
+    """Return a concrete integer as an `int`, or raise if it is outside the inclusive limits."""
     try:
         count = operator.index(value)
     except TypeError as error:
@@ -23,12 +26,12 @@ def read_count(value: Any, name: str, minimum: int = 0, maximum: int = MAX_ITEMS
 
 
 def read_length(value: Any, name: str, maximum: int = MAX_ITEMS) -> int:
-    """The length of an axis, which for `jax.export` may be symbolic."""
+    """Validate the length of an axis. A symbolic one, from `jax.export`, is returned as it is."""
     return value if is_symbolic(value) else read_count(value, name, 0, maximum)
 
 
 def read_shape(shape: Shape, name: str) -> tuple[int, ...]:
-    """The shape of the draws from one row."""
+    """Return the shape of the draws from one row as a tuple, given one length or several."""
     given: Any = [shape] if is_symbolic(shape) else shape
     given = given if isinstance(given, tuple | list) else np.atleast_1d(np.asarray(given))
     sizes = tuple(read_length(size, name, MAX_DRAWS) for size in given)
@@ -38,7 +41,10 @@ def read_shape(shape: Shape, name: str) -> tuple[int, ...]:
 
 
 def read_flag(value: Any, name: str) -> bool:
-    """A static boolean. Any other number or a list was meant for something else."""
+    """Return a concrete boolean as a `bool`. 0, 1 and None are accepted too.
+
+    Any other number, or a list, is rejected, because it was probably meant for another argument.
+    """
     if np.ndim(value) or value not in (False, True, None):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)

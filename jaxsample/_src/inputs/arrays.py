@@ -1,4 +1,9 @@
-"""Arrays, sizes and indices as users hold them, read without silent narrowing."""
+"""Converting users' arrays, masks and indices, without silently changing their values.
+
+With x64 mode off, JAX narrows 64-bit input to 32 bits, which can turn one integer into another.
+These functions keep such input in NumPy until it can be narrowed safely. Where a function takes
+`name`, that is what an error message calls the argument.
+"""
 
 import numbers
 from typing import Any
@@ -10,11 +15,14 @@ from jax import Array
 
 from jaxsample._src.backend.indexing import MAX_ITEMS
 from jaxsample._src.checks.faults import describe_place, first_place
-from jaxsample._src.types import AnyArray
+from jaxsample._src.types import AnyArray, ArrayInput
 
 
-def read_array(value: Any) -> AnyArray:
-    """A JAX array as it is; anything else as a NumPy array at its own precision."""
+def read_array(value: ArrayInput) -> AnyArray:
+    """Return a JAX array as it is, and other input as a NumPy array of its own precision.
+
+    A list that holds traced values becomes a JAX array.
+    """
     if isinstance(value, Array):
         return value
     if np.ma.is_masked(value):
@@ -24,12 +32,17 @@ def read_array(value: Any) -> AnyArray:
     except jax.errors.TracerArrayConversionError:  # a list that holds traced values
         return jnp.asarray(value)
     if array.dtype == object and all(isinstance(x, numbers.Real | np.bool_) for x in array.flat):
-        return np.array(array.tolist()).reshape(array.shape)  # pandas' nullable columns
+        # pandas' nullable columns arrive as arrays of objects, so infer a numeric dtype.
+        return np.array(array.tolist()).reshape(array.shape)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
-def read_data(value: Any, name: str) -> AnyArray:
-    """An array whose items are returned to the user. With x64 off, only fractions are rounded."""
+def read_data(value: ArrayInput, name: str) -> AnyArray:
+    """Convert an array whose items will be handed back to the user to a dtype that JAX holds.
+
+    With x64 off, a number with a fractional part may be rounded. Changing a whole number is an
+    error, because it could be an identifier or a timestamp.
+    """
     array = read_array(value)
     if isinstance(array, Array):
         return array
@@ -38,8 +51,8 @@ def read_data(value: Any, name: str) -> AnyArray:
     with np.errstate(over="ignore"):
         narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
     if narrow is not array and array.dtype.kind in "iuf":
-        changed = array[(narrow != array) & (array == array)]
-        if (changed == changed.round()).any():  # such as an identifier or a timestamp
+        changed = array[(narrow != array) & (array == array)]  # the second test leaves out NaN
+        if (changed == changed.round()).any():
             raise ValueError(
                 f"{name} holds whole numbers too large for {narrow.dtype}, with x64 off"
             )
@@ -47,16 +60,20 @@ def read_data(value: Any, name: str) -> AnyArray:
 
 
 def read_data_tree(tree: Any, name: str) -> Any:
-    """`read_data` on each array of a pytree, in which a list of numbers is one array."""
+    """Apply `read_data` to each array of a pytree. A list of numbers counts as one array."""
     return jax.tree.map(lambda leaf: read_data(leaf, name), tree, is_leaf=is_list_of_numbers)
 
 
-def is_list_of_numbers(node: Any) -> bool:
+def is_list_of_numbers(node: object) -> bool:
+    """Return whether `node` is a list of scalars, or of such lists to any depth."""
     return isinstance(node, list) and all(np.isscalar(x) or is_list_of_numbers(x) for x in node)
 
 
-def read_where(where: Any, shape: tuple[int, ...]) -> AnyArray | None:
-    """Booleans that say which of `shape` take part, or None for all."""
+def read_where(where: ArrayInput | None, shape: tuple[int, ...]) -> AnyArray | None:
+    """Validate a `where=` mask, which must broadcast to `shape`, and return it unbroadcast.
+
+    The mask says which rows take part in a call. None means all of them, and is returned as it is.
+    """
     if where is None:
         return None
     mask = read_array(where)
@@ -71,8 +88,8 @@ def read_where(where: Any, shape: tuple[int, ...]) -> AnyArray | None:
     return mask if mask.dtype == bool else mask.astype(bool)
 
 
-def read_indices(value: Any, name: str) -> AnyArray:
-    """int32 indices. One that int32 cannot hold stays out of range, and never wraps."""
+def read_indices(value: ArrayInput, name: str) -> AnyArray:
+    """Convert indices to int32. One that does not fit is clipped, so it stays out of range."""
     indices = read_array(value)
     if indices.dtype == np.int32:
         return indices
@@ -83,13 +100,17 @@ def read_indices(value: Any, name: str) -> AnyArray:
     return indices.astype(np.int32)
 
 
-def require_integer(value: Any, name: str) -> None:
+def require_integer(value: AnyArray, name: str) -> None:
+    """Raise unless `value` is a scalar of an integer dtype. It may be traced."""
     if value.shape or value.dtype.kind not in "iu":
         raise TypeError(f"{name} must be one integer, got {value.dtype}{list(value.shape)}")
 
 
-def locate_index(value: Any, size: int, where: Any = None) -> str:
-    """Where the first index outside `range(size)` lies, among those that take part."""
+def locate_index(value: ArrayInput, size: int, where: ArrayInput | None = None) -> str:
+    """Return the end of an error message, which names the first index outside `range(size)`.
+
+    Positions where the mask `where` is False are skipped. Runs on the host.
+    """
     indices, takes_part = np.broadcast_arrays(value, True if where is None else where)
     place = first_place(takes_part & ((indices < 0) | (indices >= size)))
     return f": got {indices[place]}{describe_place('at position', place)}, expected 0 to {size - 1}"

@@ -1,6 +1,11 @@
-"""The one way in for weights and logits.
+"""Converting users' weights and logits into the form that compiled code takes.
 
-64-bit values on the host are narrowed here, after rescaling, so that they keep their meaning.
+All weights and logits enter the library here. A host array is called wide if its dtype has more
+than 32 bits. A plain cast to float32 could overflow its values, flush them to zero, or round away
+the differences between large logits. So a wide row is first rescaled by its maximum, in NumPy, and
+only then narrowed to float32.
+
+Bad values such as NaN pass through, so that compiled code can report them as faults.
 """
 
 from typing import Any, TypeGuard
@@ -18,25 +23,28 @@ from jaxsample._src.inputs.arrays import read_array
 from jaxsample._src.numerics import uint64
 from jaxsample._src.numerics.uint64 import Wide
 from jaxsample._src.numerics.weights import Weights, split_logits
-from jaxsample._src.types import AnyArray
+from jaxsample._src.types import AnyArray, ArrayInput, AxisName
 
 
-def read_reals(value: Any, name: str) -> AnyArray:
-    """Real numbers of any shape. On the host, those wider than 32 bits become floats."""
+def read_reals(value: ArrayInput, name: str) -> AnyArray:
+    """Return an array of real numbers. A wide host array becomes float64, or a wider float."""
     values = read_array(value)
     if values.dtype == object:  # big Python integers, and fractions
         return values.astype(np.float64)
     if values.dtype.kind not in "biuf" and not jnp.issubdtype(values.dtype, jnp.floating):
         raise TypeError(f"{name} must be real numbers, got {values.dtype}")
-    if _is_wide(values):
+    if _is_wide_on_host(values):
         return values.astype(np.promote_types(values.dtype, np.float64), copy=False)
     return values
 
 
-def read_narrowed(value: Any, name: str) -> tuple[AnyArray, np.ndarray | None]:
-    """Real numbers in a dtype that JAX holds, and what narrowing took from them, if it was done."""
+def read_narrowed(value: ArrayInput, name: str) -> tuple[AnyArray, np.ndarray | None]:
+    """Return real numbers in a dtype that JAX holds, together with their rounding errors.
+
+    Only a wide host array is rounded, and only with x64 off. Otherwise the errors are None.
+    """
     values = read_reals(value, name)
-    if not _is_wide(values) or jax.enable_x64.value:
+    if not _is_wide_on_host(values) or jax.enable_x64.value:
         return values, None
     with np.errstate(all="ignore"):
         narrow = values.astype(np.float32)
@@ -47,104 +55,133 @@ def read_narrowed(value: Any, name: str) -> tuple[AnyArray, np.ndarray | None]:
 
 
 def read_weights(
-    weights: Any = None,
-    logits: Any = None,
+    weights: ArrayInput | None = None,
+    logits: ArrayInput | None = None,
     *,
     keeps_tiny: bool = False,
-    axis_name: Any = None,
+    axis_name: AxisName | None = None,
     most: int = MAX_ITEMS,
     keeps_empty_rows: bool = False,
 ) -> Weights:
-    """Read exactly one of `weights` and `logits`, each row on its own scale.
+    """Convert exactly one of `weights` and `logits`. Each row may be rescaled on its own.
 
-    With `keeps_tiny`, float64 items that are too light to matter to one draw keep their ratios too,
-    as log-probabilities and draws without replacement need. Such weights come back as logits.
-    If a row is all zero they stay weights, so that its error speaks of weights; `keeps_empty_rows`
-    says that such a row is no error.
+    Args:
+        weights: `[*batch, n]` weights, or None.
+        logits: `[*batch, n]` logits, or None.
+        keeps_tiny: Keep the ratios of items that are too light to matter to a single draw, as
+            log-probabilities and draws without replacement need. Wide weights that would underflow
+            in float32 are then returned as logits. If any row is bad or all zero they stay
+            weights, so that the error message speaks of weights.
+        axis_name: The mesh axis along which each row is split, if there is one.
+        most: The largest n that is allowed.
+        keeps_empty_rows: A row of zeros is no error for the caller, so it need not stop weights
+            from being returned as logits.
     """
     values, is_log = read_rows(weights, logits, most)
-    if _is_wide(values):
-        with np.errstate(all="ignore"):  # bad values pass through, to be reported by name
+    if _is_wide_on_host(values):
+        with np.errstate(all="ignore"):  # bad values are reported later, as faults
             if is_log:
                 return _narrow_logits(values, keeps_tiny)
             return _narrow_weights(values, keeps_tiny, keeps_empty_rows)
-    if is_log and _are_large_integers(values):
-        gaps = _gaps(values, axis_name)
+    if is_log and _has_large_integer_dtype(values):
+        gaps = _gaps_below_max(values, axis_name)
         if gaps.dtype.itemsize == 8:
             return Weights(-gaps.astype(np.float64), None, True)
         if not keeps_tiny:
             return Weights(-gaps.astype(np.float32), None, True)
-        # A float32 holds 24 bits, so the lowest 8 of a larger gap go into the residual.
-        lowest = (gaps & np.uint32(255)) * (gaps >> np.uint32(24) > 0).astype(np.uint32)
-        return Weights(-(gaps - lowest).astype(np.float32), -lowest.astype(np.float32), True)
+        # A float32 holds 24 bits. If a gap needs more, its lowest 8 bits go into the residual.
+        low_bits = (gaps & np.uint32(255)) * (gaps >> np.uint32(24) > 0).astype(np.uint32)
+        return Weights(-(gaps - low_bits).astype(np.float32), -low_bits.astype(np.float32), True)
     return Weights(values, None, is_log)
 
 
-def _are_large_integers(values: AnyArray) -> bool:
+def _has_large_integer_dtype(values: AnyArray) -> bool:
+    """Return whether the dtype holds integers that float32 would round."""
     return values.dtype.kind in "iu" and values.dtype.itemsize >= 4
 
 
 @default_promotion()
-def _gaps(logits: AnyArray, axis_name: Any = None) -> AnyArray:
-    """How far integers lie below their row's largest, which floats would round. None overflows."""
-    top = logits.max(axis=-1, keepdims=True)
+def _gaps_below_max(logits: AnyArray, axis_name: AxisName | None = None) -> AnyArray:
+    """Return exactly how far each integer logit lies below its row's maximum.
+
+    Converting large logits to floats first would round these gaps away. A signed subtraction may
+    wrap, but its result is right when read as unsigned.
+    """
+    row_max = logits.max(axis=-1, keepdims=True)
     if is_manual(axis_name):  # each shard holds only a part of the row
-        top = lax.pmax(top, axis_name)
-    gaps = top - logits
+        row_max = lax.pmax(row_max, axis_name)
+    gaps = row_max - logits
     return gaps if gaps.dtype == object else gaps.astype(f"uint{8 * logits.dtype.itemsize}")
 
 
-def read_integer_masses(weights: Any, logits: Any) -> Wide | None:
-    """Wide rows as integers that add up to just under 2**62, or None for any others.
+def read_integer_masses(weights: ArrayInput | None, logits: ArrayInput | None) -> Wide | None:
+    """Scale each wide host row to integers whose sum is below 2**62, but at least about half that.
 
-    In float32, ten times 0.3 would fall short of 3.
+    Returns None for input that is not wide. Resampling needs this precision: with float32 masses,
+    an item whose expected count is exactly 3 could fall just short of it.
     """
     values, is_log = read_rows(weights, logits)
-    if not _is_wide(values):
+    if not _is_wide_on_host(values):
         return None
-    with np.errstate(all="ignore"):  # bad rows are found from their float32 form
+    with np.errstate(all="ignore"):  # the caller finds bad rows through `read_weights`
         row_max = values.max(axis=-1, keepdims=True)
         masses = np.exp(values - row_max) if is_log else np.ldexp(values, -np.frexp(row_max)[1])
         _, exponent = np.frexp(masses.sum(axis=-1, keepdims=True))
         return uint64.from_ints(np.ldexp(masses, 62 - exponent))
 
 
-def read_unscaled(weights: Any) -> tuple[Any, Any]:
-    """Weights that share no scale, as `values * 2**exponents`."""
+def read_unscaled(weights: ArrayInput) -> tuple[AnyArray, np.ndarray | np.int32]:
+    """Return weights as `(values, exponents)`, where each weight is `value * 2**exponent`.
+
+    Wide weights get an exponent each, so they keep their range without sharing a row's scale. Other
+    weights are returned as they are, with an exponent of zero.
+    """
     values = read_reals(weights, "weights")
-    if not _is_wide(values):
+    if not _is_wide_on_host(values):
         return values, np.int32(0)
     mantissas, exponents = np.frexp(values.astype(np.float64))
     return mantissas.astype(np.float32), exponents
 
 
-def read_ragged(weights: Any, rows: Any, row_count: int) -> Weights:
-    """A vector of weights, each on the scale of the row that `rows` names for it."""
-    values: Any = read_reals(weights, "weights")
-    if not _is_wide(values):
+def read_ragged(weights: ArrayInput, rows: AnyArray, row_count: int) -> Weights:
+    """Convert a flat vector of weights, in which `rows[i]` is the row that weight i belongs to.
+
+    Wide weights are rescaled by the largest finite magnitude in their own row.
+    """
+    values = read_reals(weights, "weights")
+    if not _is_wide_on_host(values):
         return Weights(values)
-    peaks = np.zeros(row_count, values.dtype)
-    np.fmax.at(peaks, rows, np.where(np.isinf(values), 0, abs(values)))
-    scaled = np.ldexp(values, -np.frexp(peaks)[1][rows])
+    row_max = np.zeros(row_count, values.dtype)
+    np.fmax.at(row_max, rows, np.where(np.isinf(values), 0, abs(values)))
+    scaled = np.ldexp(values, -np.frexp(row_max)[1][rows])
+    # A tiny negative weight would round to zero, and so escape the check.
     return Weights(np.where(values < 0, -1, scaled).astype(np.float32))
 
 
-def read_rows(weights: Any, logits: Any, most: int = MAX_ITEMS) -> tuple[AnyArray, bool]:
-    """Whichever of the two was given, at its own precision, and whether it is logits."""
+def read_rows(
+    weights: ArrayInput | None, logits: ArrayInput | None, most: int = MAX_ITEMS
+) -> tuple[AnyArray, bool]:
+    """Return whichever argument was given, without narrowing it, and whether it is `logits`.
+
+    The last axis may have up to `most` categories. Wide integer logits are shifted to a row maximum
+    of zero before they become floats.
+    """
     if (weights is None) == (logits is None):
         raise TypeError("pass exactly one of weights= and logits=")
     is_log = weights is None
     name = "logits" if is_log else "weights"
-    values = read_array(logits if is_log else weights)
+    given: Any = logits if is_log else weights  # mypy cannot see that it is not None
+    values = read_array(given)
     if values.ndim == 0 or is_symbolic(values.shape[-1]) or not 0 < values.shape[-1] <= most:
         raise ValueError(
             f"{name} must have at least 1 and at most {most} categories on the last axis, "
             f"got shape {values.shape}"
         )
     if isinstance(logits, list) and values.dtype == np.float64 and (values >= 2.0**63).any():
-        values = np.array(logits, object)  # NumPy rounds integers on both sides of 2**63
-    if is_log and _is_wide(values) and _are_all_integers(values):
-        return -_gaps(values).astype(np.float64), True
+        # NumPy rounds a list to float64 if it has integers both above and below 2**63.
+        values = np.array(logits, object)
+    if is_log and _is_wide_on_host(values) and _are_all_integers(values):
+        return -_gaps_below_max(values).astype(np.float64), True
     return read_reals(values, name), is_log
 
 
@@ -154,30 +191,41 @@ def _are_all_integers(values: AnyArray) -> bool:
     return values.dtype.kind in "iu"
 
 
-def _is_wide(values: AnyArray) -> TypeGuard[np.ndarray]:
+def _is_wide_on_host(values: AnyArray) -> TypeGuard[np.ndarray]:
+    """Return whether this is a NumPy array of more than 32 bits an item, or of objects."""
     return isinstance(values, np.ndarray) and values.dtype.itemsize > 4
 
 
 def _narrow_weights(values: np.ndarray, keeps_tiny: bool, keeps_empty_rows: bool) -> Weights:
+    """Rescale wide weights by row, and round them to float32. See `read_weights` for the flags."""
     row_max = np.fmax.reduce(values, axis=-1, keepdims=True)
     if np.isinf(row_max).any():
         row_max = values.max(axis=-1, keepdims=True, where=np.isfinite(values), initial=0)
-    # A power of two changes no ratio, so float32 and float64 input give the same draws.
+    # Scaling by a power of two changes no ratio, so float32 and float64 input give the same draws.
+    # The shift brings the maximum into [1, 2), but is capped so that 2**shift stays finite.
     shift = np.minimum(1 - np.frexp(row_max)[1], np.finfo(values.dtype).maxexp - 1)
     narrow = np.empty(values.shape, np.float32)
     np.multiply(values, np.ldexp(values.dtype.type(1), shift), out=narrow, casting="same_kind")
-    if not values.min(initial=0) >= 0:
+    if not values.min(initial=0) >= 0:  # some weight is negative or NaN
         narrow[values < 0] = -1  # a tiny negative weight must not pass for zero
-    elif keeps_tiny and np.count_nonzero(narrow >= np.finfo(np.float32).tiny) < np.count_nonzero(
-        values
-    ):
-        sound = np.isfinite(values).all() and (keeps_empty_rows or (row_max > 0).all())
-        if sound:
+    elif keeps_tiny and _has_underflowed(narrow, values):
+        is_valid = np.isfinite(values).all() and (keeps_empty_rows or (row_max > 0).all())
+        if is_valid:
             return _narrow_logits(np.log(values), keeps_tiny)
     return Weights(narrow)
 
 
+def _has_underflowed(narrow: np.ndarray, values: np.ndarray) -> bool:
+    """Return whether any non-zero weight in `values` became subnormal or zero in `narrow`."""
+    return bool(np.count_nonzero(narrow >= np.finfo(np.float32).tiny) < np.count_nonzero(values))
+
+
 def _narrow_logits(values: np.ndarray, keeps_tiny: bool) -> Weights:
+    """Shift each row of wide logits to a maximum of zero, and round them to float32.
+
+    With `keeps_tiny`, the rounding errors are kept as the residual, and finite logits stay finite.
+    The same is done if a row's maximum is not finite, as such a row cannot be shifted.
+    """
     row_max = np.fmax.reduce(values, axis=-1, keepdims=True)
     values = values - np.where(np.isfinite(row_max), row_max, 0)
     if not keeps_tiny and np.isfinite(row_max).all():

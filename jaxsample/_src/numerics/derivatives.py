@@ -1,4 +1,4 @@
-"""Giving a value the derivatives of a simpler formula for it."""
+"""Giving a value that is already known the derivatives of a simpler formula for it."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -7,11 +7,16 @@ from jax.interpreters import ad, batching, mlir
 
 
 def with_derivatives_of(formula: Array, value: Array) -> Array:
-    """`value`, differentiated as `formula`, which has the same value and is never computed."""
+    """Return `value`, with the derivatives of `formula`.
+
+    The two must be mathematically equal. The value of `formula` is never read, so the compiler
+    removes its computation.
+    """
     return lax.stop_gradient(value) + _zero_with_tangent.bind(formula)
 
 
-# A `custom_jvp` would lose its rule inside `scan`, and give wrong second derivatives.
+# This primitive returns zeros, but passes its operand's tangent through. A `custom_jvp` cannot do
+# the job: it would lose its rule inside `scan`, and give wrong second derivatives.
 _zero_with_tangent = Primitive("jaxsample_zero_with_tangent")
 _zero_with_tangent.def_impl(jnp.zeros_like)
 _zero_with_tangent.def_abstract_eval(lambda formula: formula)

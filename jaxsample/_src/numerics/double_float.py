@@ -1,4 +1,14 @@
-"""Sums of float32 numbers that keep what rounding takes from them."""
+"""Double-float arithmetic, which holds a number as the sum of two float32 values.
+
+The first value is the number after rounding, and the second is the rounding error. This lets a
+small term survive beside a huge one without x64 mode, such as Gumbel noise that is added to a logit
+of -1e9.
+
+Knuth's two-sum finds the rounding error of an addition exactly. The errors themselves are then
+added in ordinary float32.
+
+A two-sum takes six additions and subtractions.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,7 +19,11 @@ from jax import Array, lax
 
 
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
-    """`a + b`, and what rounding took from it (Knuth). The sum carries the whole derivative."""
+    """Return `a + b` and its rounding error, by Knuth's two-sum.
+
+    The sum carries the whole derivative, and the error has none. If the sum is not finite, the
+    error is zero.
+    """
     total = a + b
     # The barrier stops XLA from cancelling terms when one of them is a constant.
     rounded, a, b = lax.stop_gradient((total, a, b))
@@ -20,29 +34,36 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 class DoubleFloat(NamedTuple):
-    """A float32, and what rounding took from it, such as the noise added to a logit of -1e9."""
+    """The number `rounded + remainder`, where `remainder` holds what rounding would lose."""
 
     rounded: Array
     remainder: Array
 
     def plus(self, other: "DoubleFloat") -> "DoubleFloat":
-        total, lost = two_sum(self.rounded, other.rounded)
-        # The error of adding two masks such as -1e30 would swamp all else that the remainder holds.
-        lost = jnp.where(jnp.minimum(abs(self.rounded), abs(other.rounded)) > 2.0**30, 0, lost)
-        return DoubleFloat(total, lost + (self.remainder + other.remainder))
+        """Return the sum, which is not normalized."""
+        total, error = two_sum(self.rounded, other.rounded)
+        # When both terms are huge, as with two logits masked by -1e30, the rounding error is huge
+        # too. It is dropped, because it would swamp everything else in the remainder.
+        error = jnp.where(jnp.minimum(abs(self.rounded), abs(other.rounded)) > 2.0**30, 0, error)
+        return DoubleFloat(total, error + (self.remainder + other.remainder))
 
     def minus(self, other: "DoubleFloat") -> Array:
+        """Return the difference as a single float32."""
         return (self.rounded - other.rounded) + (self.remainder - other.remainder)
 
     def normalized(self, small: Array | float = 0.0) -> "DoubleFloat":
-        """Plus `small`, with the first word the nearest float32, so that words compare in turn."""
+        """Add `small`, and make `rounded` the float32 that is nearest to the result.
+
+        Normalized numbers can be ordered by comparing `rounded` first, and then `remainder`.
+        """
         return DoubleFloat(*two_sum(self.rounded, self.remainder + small))
 
     def map(self, function: Callable[[Array], Array]) -> "DoubleFloat":
+        """Apply `function`, such as a slice or a gather, to both parts."""
         return DoubleFloat(*map(function, self))
 
     def where(self, condition: Array) -> "DoubleFloat":
-        """-inf elsewhere."""
+        """Keep the numbers where `condition` holds, and replace the others with -inf."""
         return DoubleFloat(
             jnp.where(condition, self.rounded, -np.inf), jnp.where(condition, self.remainder, 0)
         )

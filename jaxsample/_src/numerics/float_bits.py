@@ -1,40 +1,55 @@
-"""Exact operations on floats, through their bits, which also see subnormal numbers."""
+"""Exact operations on floats, done on their bit patterns.
 
-from typing import Any
+XLA's float arithmetic treats subnormal numbers as zero, but their bits can still be read.
+"""
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 
-def power_of_two(power: Array, dtype: Any = np.float32) -> Array:
-    """Exactly `2.0**power`, or zero below the normal range."""
+def power_of_two(power: Array, dtype: DTypeLike = np.float32) -> Array:
+    """Return exactly `2.0**power`, or zero if that is below the normal range.
+
+    `power` must be an integer as wide as `dtype`, since it is written into the exponent field.
+    """
     info = np.finfo(dtype)
     return lax.bitcast_convert_type(jnp.maximum(power + (info.maxexp - 1), 0) << info.nmant, dtype)
 
 
-def _bits(values: Array) -> Array:
+def _as_signed_bits(values: Array) -> Array:
     return lax.bitcast_convert_type(values, np.dtype(f"int{8 * values.dtype.itemsize}"))
 
 
 def is_negative(values: Array) -> Array:
-    """Read from the bits, because XLA compares subnormals as zero. False for -0 and NaN."""
-    bits = _bits(values)
+    """Return `values < 0`, even for subnormals, which XLA compares as zero."""
+    bits = _as_signed_bits(values)
     minus_infinity = np.array(-np.inf, values.dtype).view(bits.dtype)
+    # As a signed integer, -0 is the minimum. The negative numbers follow it, up to -inf, and the
+    # NaNs come after them. So -0 and NaN both give False.
     return (bits > np.iinfo(bits.dtype).min) & (bits <= minus_infinity)
 
 
 def binary_exponent(values: Array) -> Array:
-    """The binary exponent, kept to those whose power and its inverse are both normal."""
+    """Return `floor(log2(values))`, clipped so that `2**result` and `2**-result` are both normal.
+
+    Zero, subnormals and negative numbers get the lowest exponent, which is -126 for float32.
+    """
     info = np.finfo(values.dtype)
-    return ((_bits(values) >> info.nmant) - (info.maxexp - 1)).clip(info.minexp, -info.minexp)
+    return ((_as_signed_bits(values) >> info.nmant) - (info.maxexp - 1)).clip(
+        info.minexp, -info.minexp
+    )
 
 
 def divide_by_power_of_two(values: Array, exponent: Array) -> Array:
-    """`values / 2**exponent`, with subnormals rebuilt from their bits, as XLA flushes them."""
-    info = np.finfo(values.dtype)
+    """Return `values / 2**exponent`, without first flushing positive subnormals to zero.
 
-    bits = _bits(values)
+    A subnormal still gives zero unless `exponent` is small, which for float32 means -23 or less.
+    """
+    info = np.finfo(values.dtype)
+    bits = _as_signed_bits(values)
+    # A positive subnormal equals its bits, read as an integer, times 2**(minexp - nmant).
     rebuilt = bits.astype(values.dtype) * power_of_two(
         info.minexp - info.nmant - exponent, values.dtype
     )

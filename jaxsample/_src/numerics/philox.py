@@ -1,8 +1,14 @@
-"""The one source of random words, and their conversion to numbers.
+"""The library's only source of random bits, the counter-based generator Philox4x32-10.
 
-Words come from Philox4x32-10 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3",
-2011), keyed by the raw data of the caller's key. They are a function of a counter, so no JAX
-setting, version or batching rule can change them.
+Philox (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3", 2011) maps a 64-bit key and
+four 32-bit counter words to four random 32-bit words. The key comes from the raw data of the
+caller's JAX key. Three counter words say which draw is meant, and the fourth is a `Purpose`.
+
+The result is an integer function of the key and the counter alone, so no JAX setting, version or
+batching rule can change it.
+
+Four words cost ten rounds of two multiplications each. Any counter can be evaluated directly,
+because there is no state to advance.
 """
 
 import enum
@@ -18,23 +24,25 @@ from jaxsample._src.backend.export import exportable
 from jaxsample._src.backend.word_ops import mulhi, word_primitive
 
 Words = tuple[Array, ...]
+"""Arrays of uint32 words."""
 
+# The published constants: two multipliers, and what each round adds to the two key words.
 _MULTIPLIERS = np.uint32(0xD2511F53), np.uint32(0xCD9E8D57)
 _KEY_STEPS = np.uint32(0x9E3779B9), np.uint32(0xBB67AE85)
 
 
 @exportable
 class Seed(NamedTuple):
-    """A 64-bit Philox key."""
+    """A 64-bit Philox key, as two uint32 words."""
 
     first: Array
     second: Array
 
 
 class Purpose(enum.IntEnum):
-    """The last counter word, which keeps the uses of one seed apart.
+    """The last counter word, which gives each use of one seed its own random words.
 
-    The values are part of the stable streams: add to them, and never renumber.
+    The stable streams depend on these values, so add new ones but never renumber them.
     """
 
     KEY = 0x6A730000
@@ -61,43 +69,53 @@ class Purpose(enum.IntEnum):
 
 
 def _rounds(product: Callable[..., tuple[Array, Array]], *key_and_counter: Array) -> Words:
-    first, second, a, b, c, d = key_and_counter
+    """Apply the ten rounds. `product` returns the high and low words of a multiplication."""
+    key0, key1, a, b, c, d = key_and_counter
     for _ in range(10):
         (a_high, a_low), (c_high, c_low) = product(a, _MULTIPLIERS[0]), product(c, _MULTIPLIERS[1])
-        a, b, c, d = c_high ^ b ^ first, c_low, a_high ^ d ^ second, a_low
-        first, second = first + _KEY_STEPS[0], second + _KEY_STEPS[1]
+        a, b, c, d = c_high ^ b ^ key0, c_low, a_high ^ d ^ key1, a_low
+        key0, key1 = key0 + _KEY_STEPS[0], key1 + _KEY_STEPS[1]
     return a, b, c, d
 
 
 def _philox(*key_and_counter: Array) -> Words:
+    """Compute Philox with 32-bit arithmetic only."""
     return _rounds(lambda x, multiplier: (mulhi(x, multiplier), x * multiplier), *key_and_counter)
 
 
-def _philox_natively(*key_and_counter: Array) -> Words:
+def _philox_in_64_bits(*key_and_counter: Array) -> Words:
+    """Compute Philox on words held in uint64. Only the low 32 bits of each result are valid."""
+
     def product(x: Array, multiplier: Array) -> tuple[Array, Array]:
-        whole = (x & 2**32 - 1) * multiplier  # the one place where stray upper bits would matter
+        # Stray upper bits pile up in the words. They are cleared only here, because no other
+        # operation lets them reach the low 32 bits.
+        whole = (x & 2**32 - 1) * multiplier
         return whole >> 32, whole
 
     return _rounds(product, *key_and_counter)
 
 
-philox = word_primitive(_philox, _philox_natively, results=4)
+philox = word_primitive(_philox, _philox_in_64_bits, results=4)
 
 
 def random_words(
     seed: Seed, purpose: Purpose, a: ArrayLike = 0, b: ArrayLike = 0, c: ArrayLike = 0
 ) -> Words:
-    """Four random uint32 arrays, addressed by up to three counters that broadcast."""
+    """Return four random uint32 arrays for the counters `a`, `b` and `c`, which broadcast."""
     return philox(*seed, a, b, c, purpose.value)
 
 
 def derive_seed(seed: Seed, purpose: Purpose, *counters: ArrayLike) -> Seed:
-    """An unrelated seed for each value of the counters."""
+    """Return an unrelated seed for each value of up to three counters, like `fold_in`."""
     return Seed(*random_words(seed, purpose, *counters)[:2])
 
 
 def seed_of(key: Array) -> Seed:
-    """The seed of one typed or raw key, of any implementation."""
+    """Reduce one typed or raw JAX key, of any implementation, to a 64-bit seed.
+
+    The key's first two words are the seed. A longer key has its other words folded in, two at a
+    time, after padding with a zero if their number is odd.
+    """
     typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
     data = jax.random.key_data(key) if typed else key
     if data.dtype != np.uint32 or data.ndim == 0:

@@ -1,4 +1,9 @@
-"""Unsigned 64-bit integers as pairs of 32-bit words, which need no x64 mode."""
+"""Unsigned 64-bit integers as pairs of 32-bit words, so that they work with x64 mode off.
+
+Throughout, a word is a uint32. The arithmetic is exact and elementwise. Division and `reciprocal`
+use binary long division, which takes up to 64 steps, except that a CPU divides in its own 64-bit
+registers. Every other operation takes a few operations on words.
+"""
 
 from typing import Any, NamedTuple
 
@@ -15,8 +20,9 @@ from jaxsample._src.backend.word_ops import as_word, mulhi, word_primitive
 
 @exportable
 class Wide(NamedTuple):
-    """`high * 2**32 + low`, in two uint32 arrays. Arithmetic on it wraps at 2**64."""
+    """The integer `high * 2**32 + low`, as two uint32 arrays. Arithmetic on it wraps at 2**64."""
 
+    # Each word may be a JAX array, a NumPy array or a NumPy scalar.
     high: Any
     low: Any
 
@@ -40,7 +46,7 @@ def from_word(value: ArrayLike) -> Wide:
 
 
 def from_float(value: Array) -> Wide:
-    """The whole part of a non-negative float32 below 2**64."""
+    """Return the integer part of a non-negative float32 that is below 2**64."""
     high = jnp.floor(value * 2.0**-32)
     return Wide(high.astype(np.uint32), (value - high * 2.0**32).astype(np.uint32))
 
@@ -50,7 +56,7 @@ def where(condition: Array, a: Wide, b: Wide) -> Wide:
 
 
 def saturate(value: Wide) -> Array:
-    """The value as one word, or the largest word."""
+    """Return `min(value, 2**32 - 1)` as a single word."""
     return jnp.where(value.high > 0, np.uint32(2**32 - 1), value.low)
 
 
@@ -60,7 +66,8 @@ def less(a: Wide, b: Wide) -> Array:
 
 def add(a: Wide, b: Wide) -> Wide:
     low = jnp.add(a.low, b.low)
-    return Wide(as_word(low < a.low) + a.high + b.high, low)
+    carry = as_word(low < a.low)
+    return Wide(carry + a.high + b.high, low)
 
 
 def subtract(a: Wide, b: Wide) -> Wide:
@@ -68,7 +75,7 @@ def subtract(a: Wide, b: Wide) -> Wide:
 
 
 def multiply_words(a: ArrayLike, b: ArrayLike) -> Wide:
-    """The whole product of two words."""
+    """Return the full 64-bit product of two words."""
     return Wide(mulhi(a, b), as_word(a) * as_word(b))
 
 
@@ -78,66 +85,84 @@ def multiply_by_word(a: Wide, b: ArrayLike) -> Wide:
 
 
 def expand_range(value: Wide, count: int) -> Wide:
-    """`value * count + range(count)`, along a new last axis."""
+    """Return `value * count + i` for each i in `range(count)`, along a new last axis."""
     high, low = multiply_by_word(value, count)
     return add(Wide(high[..., None], low[..., None]), from_word(lax.iota(np.uint32, count)))
 
 
 def multiply_low(a: Wide, b: Wide) -> Wide:
-    """`a * b % 2**64`."""
+    """Return `a * b % 2**64`."""
     high, low = multiply_by_word(a, b.low)
     return Wide(high + a.low * b.high, low)
 
 
 def multiply_high(a: Wide, b: Wide) -> Wide:
-    """`a * b // 2**64`. For a random `a` this is uniform below `b`, to within 2**-64."""
-    first = add(multiply_words(a.high, b.low), from_word(mulhi(a.low, b.low)))
-    second = add(multiply_words(a.low, b.high), from_word(first.low))
-    return add(add(multiply_words(a.high, b.high), from_word(first.high)), from_word(second.high))
+    """Return `a * b // 2**64`.
+
+    If `a` is uniformly random, each integer below `b` has a probability within 2**-64 of `1 / b`.
+    """
+    # This is schoolbook multiplication. Each cross product takes in the carry from below it.
+    high_by_low = add(multiply_words(a.high, b.low), from_word(mulhi(a.low, b.low)))
+    low_by_high = add(multiply_words(a.low, b.high), from_word(high_by_low.low))
+    return add(
+        add(multiply_words(a.high, b.high), from_word(high_by_low.high)),
+        from_word(low_by_high.high),
+    )
 
 
 def divide(value: Wide, divisor: Wide) -> tuple[Wide, Wide]:
-    """`divmod`."""
-    parts = _divide(*value, *divisor)
-    return Wide(*parts[:2]), Wide(*parts[2:])
+    """Return the quotient and the remainder."""
+    words = _divide(*value, *divisor)
+    return Wide(*words[:2]), Wide(*words[2:])
 
 
-def _long_division(*parts: Array) -> tuple[Array, ...]:
-    """One step for each bit of the largest quotient."""
-    value, divisor = Wide(*parts[:2]), Wide(*parts[2:])
-    spare_bits = bit_length(value).astype(np.int32) - bit_length(divisor).astype(np.int32)
+def _long_division(*words: Array) -> tuple[Array, ...]:
+    """Divide with 32-bit arithmetic, in one step for each bit of the largest quotient.
+
+    `words` holds the dividend and then the divisor, and the result holds the quotient and then the
+    remainder. Each of them is a high word followed by a low word.
+    """
+    value, divisor = Wide(*words[:2]), Wide(*words[2:])
+    # No higher bit of the quotient can be set, and a longer shift could overflow the divisor.
+    top_bit = bit_length(value).astype(np.int32) - bit_length(divisor).astype(np.int32)
 
     def next_bit(state: tuple[Array, Wide, Wide]) -> tuple[Array, Wide, Wide]:
-        bit, quotient, rest = state
-        part = shift_left(divisor, as_word(bit))
-        fits = (bit <= spare_bits) & ~less(rest, part)
+        bit, quotient, remainder = state
+        shifted = shift_left(divisor, as_word(bit))
+        fits = (bit <= top_bit) & ~less(remainder, shifted)
         quotient = add(add(quotient, quotient), from_word(fits))
-        return bit - 1, quotient, where(fits, subtract(rest, part), rest)
+        return bit - 1, quotient, where(fits, subtract(remainder, shifted), remainder)
 
-    start = spare_bits.max(initial=-1), jax.tree.map(jnp.zeros_like, value), value
-    _, quotient, rest = lax.while_loop(lambda state: state[0] >= 0, next_bit, start)
-    return *quotient, *rest
+    start = top_bit.max(initial=-1), jax.tree.map(jnp.zeros_like, value), value
+    _, quotient, remainder = lax.while_loop(lambda state: state[0] >= 0, next_bit, start)
+    return *quotient, *remainder
 
 
-def _divide_natively(*parts: Array) -> tuple[Array, ...]:
-    value, divisor = parts[0] << 32 | parts[1], parts[2] << 32 | parts[3]
+def _divide_in_64_bits(*words: Array) -> tuple[Array, ...]:
+    """Compute what `_long_division` does, from words that are held in uint64."""
+    value, divisor = words[0] << 32 | words[1], words[2] << 32 | words[3]
     quotient = lax.div(value, divisor)
-    rest = value - quotient * divisor
-    return quotient >> 32, quotient, rest >> 32, rest
+    remainder = value - quotient * divisor
+    return quotient >> 32, quotient, remainder >> 32, remainder
 
 
-_divide = word_primitive(_long_division, _divide_natively, results=4)
+_divide = word_primitive(_long_division, _divide_in_64_bits, results=4)
 
 
 def reciprocal(value: Wide) -> Wide:
-    """`(2**127 - 1) // value`, for a value of at least 2**63."""
+    """Return `(2**127 - 1) // value`, for a value of at least 2**63.
+
+    This is long division of a number whose bits are all ones. Its top 63 bits are less than
+    `value`, so they are the first remainder, and each of 64 steps brings down another one.
+    """
 
     def next_bit(_: Array, state: tuple[Wide, Wide]) -> tuple[Wide, Wide]:
-        quotient, rest = state
-        doubled = add(add(rest, rest), from_word(1))
-        fits = (rest.high >= np.uint32(2**31)) | ~less(doubled, value)
-        rest = where(fits, subtract(doubled, value), doubled)
-        return add(add(quotient, quotient), from_word(fits)), rest
+        quotient, remainder = state
+        doubled = add(add(remainder, remainder), from_word(1))
+        # If the remainder's top bit is set, `doubled` has overflowed, and truly exceeds `value`.
+        fits = (remainder.high >= np.uint32(2**31)) | ~less(doubled, value)
+        remainder = where(fits, subtract(doubled, value), doubled)
+        return add(add(quotient, quotient), from_word(fits)), remainder
 
     start = from_word(0), from_int(2**63 - 1)
     return lax.fori_loop(0, 64, next_bit, tree_varying_like(start, value))[0]
@@ -148,16 +173,17 @@ def bit_length(value: Wide) -> Array:
 
 
 def split_bits(value: Wide, bits: Array) -> tuple[Array, Array]:
-    """`divmod(value, 2**bits)` for `bits` below 32, where the quotient fits in a word."""
+    """Return `divmod(value, 2**bits)`. `bits` must be below 32, and the quotient fit a word."""
     return value.high << 32 - bits | value.low >> bits, value.low & (np.uint32(1) << bits) - 1
 
 
 def join_bits(upper: Array, lower: Array, bits: Array) -> Wide:
-    """The inverse of `split_bits`."""
+    """Return `upper * 2**bits + lower`, which undoes `split_bits`."""
     return Wide(upper >> 32 - bits, upper << bits | lower)
 
 
 def shift_left(value: Wide, bits: Array) -> Wide:
-    # XLA gives zero for a shift past the word, which the wrapped differences rely on.
+    # `bits` is unsigned, so a negative `32 - bits` or `bits - 32` wraps to a huge number. XLA gives
+    # zero for a shift by 32 or more, so the terms that do not apply vanish.
     high = value.high << bits | value.low >> 32 - bits | value.low << bits - 32
     return Wide(high, value.low << bits)

@@ -1,9 +1,21 @@
-"""Weights or logits inside compiled code: rescaling them, and finding bad values."""
+"""Weights or logits inside compiled code: rescaling them, and finding bad values.
+
+Samplers work on masses. A mass is a float32 weight that has been rescaled by its row's maximum, so
+that the row's sum neither overflows nor vanishes. Weights are divided by a power of two near the
+maximum, which changes no ratio. Logits have the maximum subtracted, and are exponentiated.
+
+An item far below the maximum has a mass that underflows to zero. Code that must still rank such
+items, or give their log-probabilities, uses `Weights.log_mass`.
+
+A bad value makes its row's total mass NaN or infinite, so finding faults takes no extra scan of the
+values. Only after a fault does the host search for the item that caused it.
+"""
 
 import dataclasses
 import functools
 import math
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +32,12 @@ from jaxsample._src.numerics.float_bits import (
     is_negative,
     power_of_two,
 )
+from jaxsample._src.types import AnyArray
 
-_LN2_COARSE = 355 / 512  # so few bits that its product with an exponent is exact
+ArrayT = TypeVar("ArrayT", Array, np.ndarray)
+
+# log(2) is split in two. The coarse part has so few bits that it multiplies an exponent exactly.
+_LN2_COARSE = 355 / 512
 _LN2_FINE = math.log(2) - _LN2_COARSE
 _FLOAT32 = np.finfo(np.float32)
 
@@ -30,10 +46,14 @@ _FLOAT32 = np.finfo(np.float32)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Weights:
-    """Unchecked, unnormalised weights or logits, with categories on the last axis."""
+    """Unchecked, unnormalised weights or logits, with categories on the last axis.
+
+    `is_log` says that `values` holds logits. If logits were too precise for float32, `residual` may
+    hold their rounding errors, so that each true logit is `values + residual`.
+    """
 
     values: Any
-    residual: Any = None  # what narrowing took from float64 logits
+    residual: AnyArray | None = None
     is_log: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
@@ -44,84 +64,101 @@ class Weights:
     def batch_shape(self) -> tuple[int, ...]:
         return self.values.shape[:-1]
 
-    def with_values(self, values: Any) -> "Weights":
-        """Some of the values, read the same way."""
+    def with_values(self, values: AnyArray) -> "Weights":
+        """Wrap other values as the same kind, weights or logits, with no residual."""
         return Weights(values, None, self.is_log)
 
     def take(self, indices: Array) -> "Weights":
-        """The items at `[*batch, k]` indices."""
+        """Return the items at `indices`, which have shape `[*batch, k]`."""
         return jax.tree.map(lambda x: jnp.take_along_axis(x, indices, -1, mode="clip"), self)
 
     def row_max(self) -> Array:
-        """The largest value of each row, which sets the row's scale."""
-        if not self.is_log and self.values.dtype.kind in "biu":  # whose sums cannot overflow
-            return _widen(jnp.ones_like(self.values[..., 0]))
-        return _widen(lax.stop_gradient(self.values)).max(axis=-1)
+        """Return each row's maximum, which sets the scale of its masses. It has no gradient.
+
+        Integer and boolean weights get 1 instead, because their sums cannot overflow a float32.
+        """
+        if not self.is_log and self.values.dtype.kind in "biu":
+            return _as_float(jnp.ones_like(self.values[..., 0]))
+        return _as_float(lax.stop_gradient(self.values)).max(axis=-1)
 
     def mass(self, row_max: Array) -> Array:
-        """float32 weights, scaled so that no sum overflows. `peak` broadcasts against values.
+        """Return float32 weights, rescaled by `row_max` so that no sum overflows.
 
-        A bad value gives a mass that is not finite, which `faults` finds in the row's total.
+        `row_max` must broadcast against the values. A bad value gives a mass that is not finite,
+        such as -inf for a negative weight, which `faults` then finds in the row's total.
         """
-        values = _widen(self.values)
+        values = _as_float(self.values)
         if self.is_log:
             return jnp.exp((values - jnp.where(jnp.isinf(row_max), 0, row_max)).astype(np.float32))
-        if self.values.dtype.kind in "biu":  # never subnormal
+        if self.values.dtype.kind in "biu":  # an integer is never subnormal
             scaled = values * power_of_two(-binary_exponent(row_max), values.dtype)
             return jnp.where(self.values < 0, -np.inf, scaled.astype(np.float32))
         scaled = divide_by_power_of_two(values, binary_exponent(row_max)).astype(np.float32)
         return jnp.where(is_negative(values), -np.inf, scaled)
 
     def split(self) -> tuple[Array, Array]:
-        """Each weight as its own `mass`, and the power of two that this leaves out."""
-        values = _widen(self.values)
+        """Return a float32 mantissa and an int32 exponent for each weight. Not for logits.
+
+        The weight is `mantissa * 2**exponent`. The mantissa is the weight's mass on its own scale,
+        so it is not finite for a bad weight, and not zero for a subnormal one.
+        """
+        values = _as_float(self.values)
         return self.mass(lax.stop_gradient(values)), binary_exponent(values).astype(np.int32)
 
     def log_mass(self, row_max: Array) -> tuple[Array, Array]:
-        """The logarithm of `mass` as two float32 terms, whose sum is precise at any depth."""
-        values = _widen(self.values)
+        """Return the logarithm of `mass` as two float32 terms, a coarse one and a fine one.
+
+        Their sum is precise even for an item so far below `row_max` that its mass underflows. The
+        coarse term is -inf for an item that cannot be drawn.
+        """
+        values = _as_float(self.values)
         if self.is_log:
             coarse, fine = two_sum(values, -jnp.where(jnp.isinf(row_max), 0, row_max))
             if coarse.dtype != np.float32:
-                coarse, lost = split_logits(coarse, jnp)
-                fine = fine.astype(np.float32) + lost
+                coarse, error = split_logits(coarse, jnp)
+                fine = fine.astype(np.float32) + error
             return coarse, fine if self.residual is None else fine + self.residual
         mantissa, exponent = self.split()
-        octaves = (exponent - binary_exponent(row_max)).astype(np.float32)
+        exponent_gap = (exponent - binary_exponent(row_max)).astype(np.float32)
         drawable = mantissa > 0
-        fine = jnp.log(jnp.where(drawable, mantissa, 1)) + octaves * _LN2_FINE
-        return jnp.where(drawable, octaves * _LN2_COARSE, -np.inf), fine
+        fine = jnp.log(jnp.where(drawable, mantissa, 1)) + exponent_gap * _LN2_FINE
+        return jnp.where(drawable, exponent_gap * _LN2_COARSE, -np.inf), fine
 
     def log_scale(self, own_max: Array, row_max: Array) -> Array:
-        """What to add to log-masses on the scale of `own_peak`, to put them on that of `peak`."""
+        """Return what to add to log-masses to rescale them from `own_max` to `row_max`."""
         if self.is_log:
             return split_logits(own_max - row_max, jnp)[0]
-        return (binary_exponent(own_max) - binary_exponent(row_max)).astype(np.float32) * math.log(
-            2
-        )
+        exponent_gap = (binary_exponent(own_max) - binary_exponent(row_max)).astype(np.float32)
+        return exponent_gap * math.log(2)
 
     def log_probs(self, row_max: Array, total: Array, indices: Array | None = None) -> Array:
-        """Of all items, or of `[*batch, k]` indices. NaN in a bad row."""
+        """Return the log-probabilities of all items, or of those at `[*batch, k]` indices.
+
+        `total` is the sum of each row's masses. A row with a fault gives NaN.
+        """
         chosen = self if indices is None else self.take(indices)
         coarse, fine = chosen.log_mass(row_max[..., None])
         return coarse + (fine - jnp.where(is_valid_total(total), jnp.log(total), np.nan)[..., None])
 
     def total(self, row_max: Array, known: Array) -> Array:
-        """The `known` sum of each row's masses, made differentiable in the values."""
+        """Return `known`, the sum of each row's masses, made differentiable in the values."""
         return with_derivatives_of(self.mass(row_max[..., None]).sum(axis=-1), known)
 
     def without(self, indices: Array) -> "Weights":
-        """The same rows, in which `[*batch, k]` indices cannot be drawn."""
+        """Return the same rows, with a weight of zero for the items at `[*batch, k]` indices.
+
+        An index that is negative or past the end is ignored. The result has no residual.
+        """
 
         @functools.partial(jnp.vectorize, signature="(n),(k)->(n)")
-        def strike(row: Array, indices: Array) -> Array:
-            never = -np.inf if self.is_log else 0
-            return row.at[indices].set(never, mode="drop", wrap_negative_indices=False)
+        def exclude_from_row(row: Array, indices: Array) -> Array:
+            zero_weight = -np.inf if self.is_log else 0
+            return row.at[indices].set(zero_weight, mode="drop", wrap_negative_indices=False)
 
-        return self.with_values(strike(_widen(self.values), indices))
+        return self.with_values(exclude_from_row(_as_float(self.values), indices))
 
     def faults(self, row_max: Array, total: Array) -> Array:
-        """A code for each row, from its peak and the sum of its masses."""
+        """Return a fault code for each row, from its maximum and the sum of its masses."""
         if self.is_log:
             codes = fault_where(
                 jnp.isnan(total), Fault.NAN_LOGIT, fault_where(total == 0, Fault.MASKED_LOGITS)
@@ -134,7 +171,10 @@ class Weights:
         return fault_where(row_max == np.inf, Fault.INFINITE_WEIGHT, codes)
 
     def matches(self, fault: Fault) -> np.ndarray:
-        """On the host: the items, or for an empty row the rows, that have `fault`."""
+        """Return a mask of the items that have `fault`. Runs on the host.
+
+        If the fault is that a row has nothing to draw, the mask has one entry for each row.
+        """
         values = np.asarray(self.values).astype(np.float64)
         if fault in (Fault.ZERO_WEIGHTS, Fault.MASKED_LOGITS):
             return np.asarray(self.count_drawable() == 0)
@@ -143,12 +183,15 @@ class Weights:
         return values < 0 if fault == Fault.NEGATIVE_WEIGHT else values == np.inf
 
     def count_drawable(self) -> np.ndarray:
-        """On the host: how many items of each row can be drawn."""
+        """Count the items of each row that can be drawn. Runs on the host."""
         values = np.asarray(self.values).astype(np.float64)
         return (values > (-np.inf if self.is_log else 0)).sum(axis=-1)
 
-    def locate(self, fault: Fault, rows: Any = None) -> str:
-        """Where `fault` first lies, among `rows` if that mask is given."""
+    def locate(self, fault: Fault, rows: AnyArray | None = None) -> str:
+        """Return the end of an error message, which says where `fault` first occurs.
+
+        `rows` is a mask of the rows to search, or None for all of them. Runs on the host.
+        """
         mask = self.matches(fault)
         whole_row = mask.ndim < self.values.ndim
         if rows is not None:
@@ -157,21 +200,27 @@ class Weights:
 
 
 def is_valid_total(total: Array) -> Array:
-    """Whether a row with this sum of masses can be drawn from."""
+    """Return whether a row with this sum of masses can be drawn from."""
     return (total > 0) & (total < np.inf)
 
 
-def split_logits(values: Any, xp: Any) -> tuple[Any, Any]:
-    """Wide logits as float32 and a residual. Finite ones stay finite."""
+def split_logits(values: ArrayT, xp: ModuleType) -> tuple[ArrayT, ArrayT]:
+    """Round logits to float32, and return them with their rounding errors.
+
+    A finite logit beyond float32's range is clipped, so that it stays finite. `xp` is `numpy` or
+    `jax.numpy`, whichever holds the values.
+    """
     clipped = xp.where(xp.isinf(values), values, values.clip(_FLOAT32.min, _FLOAT32.max))
     coarse = clipped.astype(np.float32)
-    if xp is jnp:  # XLA may drop a conversion that is undone at once
+    if xp is jnp:
+        # XLA may skip a conversion that is undone at once, which would make the errors zero.
         coarse = lax.optimization_barrier(coarse)
-    # Past 2**30 the residual would swamp the noise that is added to it.
+    # Past 2**30 the error is dropped, because it would swamp the Gumbel noise that is added to it.
     return coarse, xp.where(abs(values) < 2.0**30, values - coarse, 0).astype(np.float32)
 
 
-def _widen(values: Array) -> Array:
+def _as_float(values: Array) -> Array:
+    """Convert 64-bit values to float64, and all others to float32."""
     if values.dtype.itemsize == 8:
         return jnp.asarray(values, np.float64)
     return jnp.asarray(values, np.float32)
