@@ -1,10 +1,16 @@
-"""Draws in O(1): an alias method whose aliases come from one shared pool.
+"""Draws with replacement, by an alias method whose aliases come from one shared pool.
 
-A row of n items gets 2n equal slots, and item i is owed `share = 2n * p_i` of them. Slot i keeps
-item i with probability `share % 1`; every other outcome draws uniformly from a pool that holds
-item i `floor(share)` times. Unlike Walker's table this needs no pairing of light and heavy items,
-so it builds in parallel from integer prefix sums. The pool takes at least half of all draws, so
-a relative error in the row's total moves no probability by more than twice as much.
+A row of n items gets 2n equally likely slots, of which item i is owed `share = 2n * p_i`. A draw
+picks a slot. If that is slot i, for i below n, the draw returns item i with probability
+`share % 1`. In every other case it picks uniformly from a pool that holds `floor(share)` copies of
+each item i.
+
+The fractional and the whole part of a share together give item i exactly `share / 2n` of the draws.
+The pool takes at least half of all draws, so a relative error in the row's total moves no
+probability by more than twice as much.
+
+Building takes O(n) time, and each draw takes O(1). Unlike Walker's alias table, the pool needs no
+pairing of light and heavy items, so it is built in parallel from integer prefix sums.
 """
 
 from collections.abc import Callable
@@ -19,8 +25,8 @@ from jaxsample._src.algorithms.tree_descent import (
     FANOUT,
     WeightTree,
     build_tree,
-    draw_below,
     draw_by_descent,
+    draw_from_subtrees,
     tree_depth,
 )
 from jaxsample._src.backend import tuning
@@ -39,12 +45,14 @@ MAX_POOL_ITEMS = 2**29  # the pool's positions must fit in int32
 
 @exportable
 class AliasPool(NamedTuple):
-    keep: Array  # [..., n]
-    pool: Array  # [..., a little over 2n]
-    pool_size: Array  # [...], and 0 for a bad row
+    """The tables from which each row of n items is drawn."""
+
+    keep: Array  # [*batch, n], the probability that a slot returns its own item
+    pool: Array  # [*batch, 2n or a little more], item indices and then padding
+    pool_size: Array  # [*batch], the length of the pool without its padding; 0 for a bad row
 
     def draw(self, words: Words, row: tuple[Array, ...] = ()) -> Array:
-        """One draw for each set of words. `row` indexes the batch axes, if there are any."""
+        """Draw one item for each set of four random words. `row` indexes any batch axes."""
         return draw_from_pool(
             words,
             self.keep.shape[-1],
@@ -61,23 +69,32 @@ def draw_by_pool_and_descent(
     row: tuple[Array, ...],
     height: int,
 ) -> Array:
-    """As `_tree.draw`, but an urn chooses among the nodes at `height`, unless that is the root."""
+    """Like `draw_by_descent`, but start at a node that an alias pool chooses at `height`.
+
+    A higher pool is smaller and so cheaper to build, but leaves each draw further to descend. At
+    height 0 the pool chooses the item itself, and at the root's height no pool is built.
+    """
     if height == len(tree.levels):
         return draw_by_descent(tree, seed, counter, row)
-    node = build_pool(tree.above(height)).draw(
+    node = build_pool(tree.pruned_below(height)).draw(
         random_words(seed, Purpose.ALIAS_POOL, *counter), row
     )
-    return draw_below(tree, seed, counter, row, materialize(node), height)
+    return draw_from_subtrees(tree, seed, counter, row, materialize(node), height)
 
 
 def cheapest_pool_height(weights: Weights, draws: int) -> int:
-    """Where an urn that serves only `draws` draws, from all rows together, should stand."""
+    """The `height` at which `draw_by_pool_and_descent` is quickest, including the pool's set-up.
+
+    `draws` counts the draws from all rows together.
+    """
     depth, items = tree_depth(weights.size), planned_size(weights.values.shape)
     if draws < planned_size(weights.batch_shape):
-        return depth  # whatever the costs, as `transition` may then read only the rows it needs
+        # With fewer draws than rows, `transition` may read only the rows that it needs and descend
+        # from their roots. Its values must be the same either way, so no pool is used.
+        return depth
 
     def cost(height: int) -> float:
-        """In descents of one level, as measured on a CPU."""
+        """The time on a CPU, in units of one draw descending one level."""
         if height == depth:
             return draws * depth
         building = tuning.POOL_FIXED_COST + tuning.POOL_COST_PER_ITEM * items / FANOUT**height
@@ -89,7 +106,7 @@ def cheapest_pool_height(weights: Weights, draws: int) -> int:
 
 @compiled()
 def pool_from_weights(weights: Weights) -> tuple[AliasPool, Report]:
-    """An urn for each row, and a fault code."""
+    """Build the alias pool of each row, and report the worst fault in the weights."""
     tree = build_tree(weights)
     return build_pool(tree), report_worst(tree.faults())
 
@@ -100,12 +117,16 @@ def build_pool(tree: WeightTree) -> AliasPool:
     mass = weights.mass(tree.row_max[..., None])
     keep, copies = split_shares(mass, tree.total[..., None], weights.size)
     pool, ends = jnp.vectorize(fill_pool, signature="(n)->(m),(n)")(copies)
-    # A narrow pool stays in the cache for longer.
+    # A pool of 16-bit indices is half the size, so more of it stays in the cache.
     return AliasPool(keep, pool.astype(np.uint16) if weights.size <= 2**16 else pool, ends[..., -1])
 
 
 def split_shares(mass: Array, total: Array, size: Array | int) -> tuple[Array, Array]:
-    """Each item's chance to keep its own slot, and its number of copies in the pool."""
+    """Return each item's probability of keeping its slot, and its number of copies in the pool.
+
+    `total` and `size` are the sum of masses and the number of items in the item's row. Both results
+    are zero in a row that is not valid.
+    """
     share = jnp.where(is_valid_total(total), mass * (jnp.asarray(2 * size, np.float32) / total), 0)
     share = materialize(share)  # both parts must come from the same rounding
     copies = jnp.floor(share)
@@ -113,12 +134,13 @@ def split_shares(mass: Array, total: Array, size: Array | int) -> tuple[Array, A
 
 
 def fill_pool(copies: Array) -> tuple[Array, Array]:
-    """Each index repeated `copies` times, and where each one's run ends."""
+    """Return a pool that holds index i `copies[i]` times, and where each index's copies end."""
     (size,) = copies.shape
     if size > MAX_POOL_ITEMS:
         raise ValueError(f"a table holds at most {MAX_POOL_ITEMS} items, got {size}")
     ends = prefix_sum(copies)
-    capacity = 2 * size + size // 2**15  # rounding can lift the shares by 2e-6 at most
+    # The shares add up to 2n, but rounding can raise them by up to two parts in a million.
+    capacity = 2 * size + size // 2**15
     return expand_runs(ends, capacity), ends
 
 
@@ -129,7 +151,18 @@ def draw_from_pool(
     read_slot: Callable[[Array], tuple[Array, Array]],
     read_pool: Callable[[Array], Array],
 ) -> Array:
-    """The map from words to items. `read_slot` gives a slot's chance and its item."""
+    """Turn random words into items, however the tables are stored. A bad row gives `BAD_INDEX`.
+
+    Args:
+        words: Four random words for each draw. Two choose the slot and whether it keeps its item,
+            and two choose a place in the pool.
+        size: The number of items in each draw's row.
+        pool_size: The length of that row's pool, or 0 if the row is bad.
+        read_slot: Returns a slot's probability of keeping its item, and that item. It is also
+            called on slots from `size` up, for which its result is ignored.
+        read_pool: Returns the item at a place in the pool.
+    """
+    # The whole part is the slot. The fraction that is left is a uniform to compare with `keep`.
     slot, high, low = scale_fraction(words[0], words[1], 2 * size)
     slot = slot.astype(np.int32)
     keep, item = read_slot(slot)

@@ -1,7 +1,15 @@
-"""Weighted draws without replacement, as a race of exponential clocks.
+"""Weighted draws without replacement, by Gumbel top-k.
 
-Item i finishes at time E_i / w_i, and the order of finishing is the order of successive draws
-(Efraimidis and Spirakis, 2006). Minus the log of that time is the item's Gumbel score.
+Item i gets the arrival time `E_i / w_i`, where `E_i` is standard exponential noise and `w_i` is its
+mass (its weight rescaled by the row's maximum). The first k items to arrive are the sample. Minus
+the log of an arrival time is the item's Gumbel score, so these are also the k highest scores.
+
+The order of arrival has the distribution of successive draws without replacement (Efraimidis and
+Spirakis, 2006). Arrival times are float32, so a row that has to draw very light items is ranked by
+double-float log scores instead. For a large k, ties between float32 scores are broken at random.
+
+A row costs O(n) plus a top-k. When k is small beside n, whole blocks of items get arrival times
+first, and only the items of the first k blocks need noise of their own.
 """
 
 import functools
@@ -41,159 +49,201 @@ from jaxsample._src.numerics.philox import Purpose, Seed, derive_seed, random_wo
 from jaxsample._src.numerics.variates import standard_exponential
 from jaxsample._src.numerics.weights import Weights, is_valid_total
 
-# An item above this log-mass beats one whose mass underflows, but for once in 2**56 races.
-_SHALLOW = -48.0
-# Logits are measured from their peak only while that leaves a small rounding error.
+# An item whose log-mass is above this counts as heavy. An item whose mass underflows in float32
+# would arrive before a heavy one only once in 2**56 times.
+_MIN_HEAVY_LOG_MASS = -48.0
+# Log scores subtract the row maximum from the logits only if its magnitude is at most this. The
+# rounding error of that subtraction is added to the noise, so it has to be small.
 _LARGEST_ORIGIN = 256.0
-# Neighbours near place k have the same float32 score about k times in 1e8.
-_TIES_MATTER_FROM = 4096
-_RUN_BITS = 6
-_RUN = 2**_RUN_BITS
+# Two neighbours near rank k have the same float32 score about k times in 1e8, so ties matter only
+# for a large k.
+_MIN_K_FOR_RANDOM_TIES = 4096
+# To break ties, scores are shuffled in blocks of this size.
+_TIE_BLOCK_BITS = 6
+_TIE_BLOCK = 2**_TIE_BLOCK_BITS
 
-Rank = Callable[..., Array]
+TopK = Callable[..., Array]
+"""Takes `(scores, k, *tie_breakers)`. Returns the indices of the k highest scores, in order."""
 
 
 class TopScores(NamedTuple):
-    """The first items to finish, in order."""
+    """The items with the highest Gumbel scores, from the highest down."""
 
     indices: Array
-    scores: Array  # log(mass) + Gumbel, and -inf for a zero weight
-    remainders: Array  # what rounding took from scores too deep to hold their noise
+    scores: Array  # log(mass) plus Gumbel noise, and -inf for a zero weight
+    remainders: Array  # the scores' rounding errors, which hold the noise of very low scores
 
 
 def gumbel_top_k_indices(
-    seed: Seed, number: Array, tree: WeightTree, k: int, shuffles_ties: bool = True
+    seed: Seed, row_number: Array, tree: WeightTree, k: int, shuffles_ties: bool = True
 ) -> tuple[Array, Array]:
-    """The first k indices of one row, and its fault code."""
+    """Draw k distinct indices from one row. Return them in order, and the row's fault code.
+
+    Slots after the last drawable item hold `BAD_INDEX`, as do all slots of a bad row. `row_number`
+    gives each row of a batch its own noise. Without `shuffles_ties`, the lower index wins a tie,
+    which is the order that some saved streams need in order to resume.
+    """
     _, drawable = _count_items(tree)
-    drawn = lax.iota(np.int32, k) < jnp.where(is_valid_total(tree.total), drawable, 0)
+    is_drawn = lax.iota(np.int32, k) < jnp.where(is_valid_total(tree.total), drawable, 0)
     indices = jnp.where(
-        drawn, _top_k_of_row(seed, number, tree, k, shuffles_ties).indices, BAD_INDEX
+        is_drawn, _top_k_of_row(seed, row_number, tree, k, shuffles_ties).indices, BAD_INDEX
     )
-    return indices, _faults(tree, k)
+    return indices, _row_faults(tree, k)
 
 
 @compiled()
 def report_distinct_draw(weights: Weights, k: int) -> Report:
-    """The fault that `first` would give, without the race."""
-    return report_worst(_faults(build_tree(weights), k))
+    """Report the worst fault that `gumbel_top_k_indices` would find, without drawing."""
+    return report_worst(_row_faults(build_tree(weights), k))
 
 
-def _faults(tree: WeightTree, k: int) -> Array:
+def _row_faults(tree: WeightTree, k: int) -> Array:
     return jnp.maximum(tree.faults(), fault_where(_count_items(tree)[1] < k, Fault.TOO_FEW))
 
 
 def gumbel_top_k(seed: Seed, tree: WeightTree, k: int) -> TopScores:
-    """The first k of each row."""
+    """The k highest Gumbel scores of each row and their items, as `[*batch, k]` arrays."""
     return map_rows(
-        lambda number, row: _top_k_of_row(seed, number, row, k), tree.row_max.shape, tree
+        lambda row_number, row: _top_k_of_row(seed, row_number, row, k), tree.row_max.shape, tree
     )
 
 
 def _top_k_of_row(
-    seed: Seed, number: Array, tree: WeightTree, k: int, shuffles_ties: bool = True
+    seed: Seed, row_number: Array, tree: WeightTree, k: int, shuffles_ties: bool = True
 ) -> TopScores:
-    rank: Rank = functools.partial(top_k_with_random_ties, seed, number) if shuffles_ties else top_k
-    # The weights alone choose the method. A choice that looked at the clocks would bias them.
-    shallow_items, drawable = _count_items(tree)
-    is_deep = shallow_items < jnp.minimum(k, drawable)
-    shallow = _top_k_by_arrival_time(seed, number, tree, k, rank)
+    """Rank one row by arrival times, or by log scores if it has too few heavy items."""
+    select_top_k: TopK = (
+        functools.partial(top_k_with_random_ties, seed, row_number) if shuffles_ties else top_k
+    )
+    # The weights alone choose the method. A choice that looked at the noise would bias the draws.
+    heavy_items, drawable = _count_items(tree)
+    needs_log_scores = heavy_items < jnp.minimum(k, drawable)
+    by_time = _top_k_by_arrival_time(seed, row_number, tree, k, select_top_k)
 
-    def mend() -> TopScores:
-        deep = _top_k_by_log_score(seed, number, tree, k, rank)
-        return jax.tree.map(lambda a, b: jnp.where(is_deep, a, b), deep, shallow)
+    def with_log_scores() -> TopScores:
+        by_log_score = _top_k_by_log_score(seed, row_number, tree, k, select_top_k)
+        return jax.tree.map(lambda a, b: jnp.where(needs_log_scores, a, b), by_log_score, by_time)
 
-    return lax.cond(in_any_lane(is_deep), mend, lambda: shallow)
+    # Log scores are slower, so they are computed only if some lane needs them.
+    return lax.cond(in_any_lane(needs_log_scores), with_log_scores, lambda: by_time)
 
 
-@jax.jit  # traced once for all its callers
+@jax.jit  # so that it is traced once for all its callers
 def _count_items(tree: WeightTree) -> tuple[Array, Array]:
-    """How many items of each row are shallow, and how many can be drawn, in one pass."""
+    """Count each row's heavy items, and its drawable items, which have a non-zero weight.
+
+    To read the row only once, the two counts share an int32, with the heavy items in its upper 16
+    bits. They are separated after sums of 64 items, before either half can overflow.
+    """
 
     def tally(values: Array) -> Array:
         coarse, _ = tree.weights.with_values(values).log_mass(tree.row_max[..., None])
-        return (coarse > _SHALLOW).astype(np.int32) << 16 | (coarse > -np.inf)
+        return (coarse > _MIN_HEAVY_LOG_MASS).astype(np.int32) << 16 | (coarse > -np.inf)
 
     counts = sum_blocks(sum_blocks(tree.weights.values, tally))
     return (counts >> 16).sum(-1, dtype=np.int32), (counts & 0xFFFF).sum(-1, dtype=np.int32)
 
 
-def _exponential_noise(seed: Seed, number: Array, nodes: Array, height: int) -> Array:
-    high, low, _, _ = random_words(seed, Purpose.GUMBEL, nodes, number, height)
+def _exponential_noise(seed: Seed, row_number: Array, nodes: Array, height: int) -> Array:
+    """A standard exponential for each of the tree's `nodes` at `height`. Items have height 0."""
+    high, low, _, _ = random_words(seed, Purpose.GUMBEL, nodes, row_number, height)
     return standard_exponential(high, low)
 
 
 def _top_k_by_arrival_time(
-    seed: Seed, number: Array, tree: WeightTree, k: int, rank: Rank
+    seed: Seed, row_number: Array, tree: WeightTree, k: int, select_top_k: TopK
 ) -> TopScores:
-    """Race whole blocks first: the first k items lie in the first k blocks."""
+    """Find the first k items to arrive, in float32.
+
+    A block is the items under one node of the tree. It arrives when its first item does, at a time
+    that is exponential with the block's mass as its rate. The first k items lie in the first k
+    blocks, so the blocks are ranked first. At height 0, each block is one item.
+    """
     weights = tree.weights
-    height = _cheapest_height(weights.size, k)
+    height = _cheapest_block_height(weights.size, k)
     masses = tree.levels[height - 1] if height else weights.mass(tree.row_max)
-    speeds = materialize(masses / _exponential_noise(seed, number, counters(masses.shape), height))
-    winners = rank(speeds, k)
-    times = 1 / gather_clipped(speeds, winners)
+    inverse_times = materialize(
+        masses / _exponential_noise(seed, row_number, counters(masses.shape), height)
+    )
+    earliest = select_top_k(inverse_times, k)
+    times = 1 / gather_clipped(inverse_times, earliest)
     if height:
         width = FANOUT**height
-        items = winners[:, None] * width + lax.iota(np.int32, width)
+        items = earliest[:, None] * width + lax.iota(np.int32, width)
         masses = tree.rescale(gather_clipped(weights.values, items))
-        inside = (items >= 0) & (items < weights.size)
-        alone = materialize(
-            _exponential_noise(seed, number, items, 0) / jnp.where(inside, masses, 0)
+        is_in_row = (items >= 0) & (items < weights.size)  # an index past the end may overflow
+        fresh_times = materialize(
+            _exponential_noise(seed, row_number, items, 0) / jnp.where(is_in_row, masses, 0)
         )
-        # Clocks have no memory, so a block's items trail its first as they would in a new race.
-        delays = jnp.where(alone < np.inf, alone - alone.min(axis=1, keepdims=True), np.inf)
+        # The exponential distribution is memoryless, so the delays after a block's first arrival
+        # are independent of its time, and can be taken from fresh arrival times.
+        delays = jnp.where(
+            fresh_times < np.inf, fresh_times - fresh_times.min(axis=1, keepdims=True), np.inf
+        )
         times = (times[:, None] + delays).ravel()
         order = top_k(-times, k)
-        winners, times = gather_clipped(items.ravel(), order), gather_clipped(times, order)
-    return TopScores(winners, -jnp.log(times), jnp.zeros_like(times))
+        earliest, times = gather_clipped(items.ravel(), order), gather_clipped(times, order)
+    return TopScores(earliest, -jnp.log(times), jnp.zeros_like(times))
 
 
 def top_k_with_random_ties(
-    seed: Seed, number: Array, scores: Array, k: int, *tie_breakers: Array
+    seed: Seed, row_number: Array, scores: Array, k: int, *tie_breakers: Array
 ) -> Array:
-    """`top_k`, in which the lower index does not win the ties of float32 scores.
+    """Like `top_k`, but for a large k, ties between float32 scores do not favour lower indices.
 
-    Whole runs of scores are shuffled first, which is nearly free. Two items of one run tie as
-    seldom as any two items of a short row.
+    Whole blocks of scores are shuffled first, which is nearly free. Within a block the lower index
+    still wins, but two items of one block tie as seldom as any two items of a short row.
     """
-    runs = len(scores) // _RUN
-    if k < _TIES_MATTER_FROM:
+    blocks = len(scores) // _TIE_BLOCK
+    if k < _MIN_K_FOR_RANDOM_TIES:
         return top_k(scores, k, *tie_breakers)
-    order = shuffle_static(derive_seed(seed, Purpose.TIE, number), runs, counters((runs,)))
+    order = shuffle_static(derive_seed(seed, Purpose.TIE, row_number), blocks, counters((blocks,)))
 
     def shuffled(values: Array) -> Array:
-        whole_runs = values[: runs * _RUN].reshape(runs, _RUN)
-        return jnp.concatenate([gather_clipped(whole_runs, order).ravel(), values[runs * _RUN :]])
+        whole_blocks = values[: blocks * _TIE_BLOCK].reshape(blocks, _TIE_BLOCK)
+        return jnp.concatenate(
+            [gather_clipped(whole_blocks, order).ravel(), values[blocks * _TIE_BLOCK :]]
+        )
 
     best = top_k(shuffled(scores), k, *map(shuffled, tie_breakers))
-    moved_by = jnp.pad((order - lax.iota(np.int32, runs)) * _RUN, (0, 1))  # a short last run stays
-    return best + gather_clipped(materialize(moved_by), best >> _RUN_BITS)
+    # Map the indices back to the unshuffled row. The padding is for a short last block, which was
+    # not moved.
+    moved_by = jnp.pad((order - lax.iota(np.int32, blocks)) * _TIE_BLOCK, (0, 1))
+    return best + gather_clipped(materialize(moved_by), best >> _TIE_BLOCK_BITS)
 
 
-def _cheapest_height(size: int, k: int) -> int:
-    def clocks_needed(height: int) -> float:
+def _cheapest_block_height(size: int, k: int) -> int:
+    """The height of the blocks for which `_top_k_by_arrival_time` does the least work."""
+
+    def cost(height: int) -> float:
         width = FANOUT**height
         return size / width + tuning.GATHERED_ITEM_COST * k * width if height else size
 
-    return min(range(tree_depth(size)), key=clocks_needed)
+    return min(range(tree_depth(size)), key=cost)
 
 
 def _top_k_by_log_score(
-    seed: Seed, number: Array, tree: WeightTree, k: int, rank: Rank
+    seed: Seed, row_number: Array, tree: WeightTree, k: int, select_top_k: TopK
 ) -> TopScores:
-    """Sort two-word scores, whose noise survives at any depth, as under a mask of -1e9."""
+    """Find the k highest Gumbel scores, in double-float arithmetic.
+
+    In one float32, a very low log-mass, such as a logit masked with -1e9, would round the noise
+    away. Here the noise survives in the remainder, which breaks ties between the rounded scores.
+    """
     weights, origin = tree.weights, tree.row_max
     if weights.is_log:
         origin = jnp.where(abs(origin) <= _LARGEST_ORIGIN, origin, 0)
     coarse, fine = weights.log_mass(origin)
-    gumbel = -jnp.log(_exponential_noise(seed, number, counters((weights.size,)), 0))
+    gumbel = -jnp.log(_exponential_noise(seed, row_number, counters((weights.size,)), 0))
     scores, remainders = two_sum(coarse, materialize(fine + gumbel))
-    order = rank(scores, k, remainders)
-    from_peak, lost = two_sum(
+    order = select_top_k(scores, k, remainders)
+    # Whatever the origin was, the scores are returned relative to the row maximum.
+    from_row_max, rounding_error = two_sum(
         gather_clipped(scores, order), (origin - tree.row_max).astype(np.float32)
     )
-    return TopScores(order, *two_sum(from_peak, lost + gather_clipped(remainders, order)))
+    return TopScores(
+        order, *two_sum(from_row_max, rounding_error + gather_clipped(remainders, order))
+    )
 
 
 def require_enough_items(k: int, size: int) -> None:
@@ -202,6 +252,7 @@ def require_enough_items(k: int, size: int) -> None:
 
 
 def locate_distinct_fault(weights: Weights, k: int, fault: Fault) -> str:
+    """The end of the error message for a draw without replacement, which says where `fault` is."""
     if fault != Fault.TOO_FEW:
         return weights.locate(fault)
     drawable = weights.count_drawable()

@@ -1,8 +1,20 @@
-"""Draws from categories that are split over devices. Only totals and candidates travel."""
+"""Draws from rows whose categories are sharded over devices.
+
+Each device builds a tree of sums over its own shard of the row. A draw with replacement chooses a
+shard in proportion to its total, and then an item within that shard. Without replacement, each
+shard runs Gumbel top-k, and the k highest of all the shards' scores are kept.
+
+All shards rescale their weights by the maximum of the whole row, so their totals and scores can be
+compared, and each shard has its own random key. The row's top k items are each in the top k of
+their shard. So both methods have the same distribution as on one device.
+
+Each device works on its own shard only. Devices exchange maxima, totals and candidate items, and
+never the weights.
+"""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +31,19 @@ from jaxsample._src.checks.faults import BAD_INDEX
 from jaxsample._src.inputs.arguments import read_count
 from jaxsample._src.numerics.philox import Purpose, derive_seed, seed_of
 from jaxsample._src.numerics.weights import Weights, is_valid_total
+from jaxsample._src.types import AxisName
+
+T = TypeVar("T")
 
 
 def on_each_shard(
-    kernel: Callable[[Array, Weights], Any], key: Array, weights: Weights, axis: Any
-) -> Any:
-    """Run `kernel` with `axis` manual, unless the caller's `shard_map` has made it so."""
+    kernel: Callable[[Array, Weights], T], key: Array, weights: Weights, axis: AxisName
+) -> T:
+    """Call `kernel(key, shard_of_weights)` under a `shard_map` that splits the categories.
+
+    If the caller is already inside a `shard_map` over `axis`, `weights` is the shard, and the
+    kernel is called directly. The kernel must return the same result on every shard.
+    """
     if is_manual(axis):
         return kernel(key, weights)
     mesh, names = shared_mesh(weights), axis_names(axis)
@@ -38,19 +57,22 @@ def on_each_shard(
 
 @dataclasses.dataclass(frozen=True)
 class RowShard:
-    """This device's part of each row, on the scale of the whole row."""
+    """This device's shard of each row, rescaled by the maximum of the whole row.
 
-    axis: Any
-    tree: WeightTree
-    row_max: Array
-    totals: Array  # [*batch, shards]
+    It is for use inside `on_each_shard`. Its methods take and return indices into the whole row.
+    """
+
+    axis: AxisName
+    tree: WeightTree  # over this shard's items only
+    row_max: Array  # [*batch], over all shards
+    totals: Array  # [*batch, shards], the total mass of every shard
 
     @classmethod
-    def of(cls, weights: Weights, axis: Any) -> "RowShard":
+    def of(cls, weights: Weights, axis: AxisName) -> "RowShard":
         read_count(weights.size * lax.axis_size(axis), "the number of categories")
         row_max = lax.pmax(weights.row_max(), axis)
         tree = build_tree(weights, row_max)
-        return cls(axis, tree, row_max, _collect(tree.total[..., None], axis))
+        return cls(axis, tree, row_max, _all_gather_replicated(tree.total[..., None], axis))
 
     @property
     def total(self) -> Array:
@@ -58,47 +80,66 @@ class RowShard:
 
     @property
     def offset(self) -> Array:
+        """The index, in the whole row, of this shard's first item."""
         return lax.axis_index(self.axis) * self.tree.weights.size
 
     def faults(self) -> Array:
         return self.tree.weights.faults(self.row_max, self.total)
 
-    def own_key(self, key: Array) -> Array:
+    def shard_key(self, key: Array) -> Array:
+        """Derive a raw key for this shard from the key that all shards share."""
         return jnp.stack(derive_seed(seed_of(key), Purpose.SHARD, lax.axis_index(self.axis)))
 
     def with_replacement(self, key: Array, draw: Callable[[Array, WeightTree], Array]) -> Array:
-        """Draw a shard by its total, and take that shard's own draw."""
-        chosen = draw(key, build_tree(Weights(self.totals)))
-        is_chosen = chosen == lax.axis_index(self.axis)
-        own = jnp.where(is_chosen, draw(self.own_key(key), self.tree) + self.offset, 0)
-        return jnp.where(is_valid_total(self.total), lax.psum(own, self.axis), BAD_INDEX)
+        """Draw a shard in proportion to its total, and take the item that the chosen shard drew.
+
+        `draw(key, tree)` returns indices drawn with replacement. Every device chooses the same
+        shards, because it uses the same key and totals.
+        """
+        chosen_shard = draw(key, build_tree(Weights(self.totals)))
+        is_chosen = chosen_shard == lax.axis_index(self.axis)
+        local_items = jnp.where(is_chosen, draw(self.shard_key(key), self.tree) + self.offset, 0)
+        return jnp.where(is_valid_total(self.total), lax.psum(local_items, self.axis), BAD_INDEX)
 
     def race(self, key: Array, k: int) -> TopScores:
-        """The first k of all shards' first k, of which there may be fewer."""
-        own = gumbel_top_k(seed_of(self.own_key(key)), self.tree, min(k, self.tree.weights.size))
-        own = own._replace(indices=own.indices + self.offset)
-        everyone = jax.tree.map(lambda part: _collect(part, self.axis), own)
+        """Gumbel top-k over the whole row. A row of fewer than k items gives fewer results."""
+        local_top = gumbel_top_k(
+            seed_of(self.shard_key(key)), self.tree, min(k, self.tree.weights.size)
+        )
+        local_top = local_top._replace(indices=local_top.indices + self.offset)
+        candidates = jax.tree.map(lambda part: _all_gather_replicated(part, self.axis), local_top)
 
-        def rank(number: Array, row: TopScores) -> Array:
+        def rank(row_number: Array, row: TopScores) -> Array:
             count = min(k, len(row.scores))
-            return top_k_with_random_ties(seed_of(key), number, row.scores, count, row.remainders)
+            return top_k_with_random_ties(
+                seed_of(key), row_number, row.scores, count, row.remainders
+            )
 
-        order = map_rows(rank, self.row_max.shape, everyone)
-        return jax.tree.map(lambda part: jnp.take_along_axis(part, order, -1), everyone)
+        order = map_rows(rank, self.row_max.shape, candidates)
+        return jax.tree.map(lambda part: jnp.take_along_axis(part, order, -1), candidates)
 
     def log_probs(self, weights: Weights, indices: Array) -> Array:
-        """Of indices into the whole row. Differentiable in this shard's `weights`."""
+        """The log-probabilities of `indices`, differentiable in this shard's `weights`."""
         total = lax.psum(weights.total(self.row_max, self.tree.total), self.axis)
-        own = indices - self.offset
-        found = weights.log_probs(self.row_max, total, own)
-        return lax.psum(jnp.where(in_range(own, weights.size), found, 0), self.axis)
+        local_indices = indices - self.offset
+        local_log_probs = weights.log_probs(self.row_max, total, local_indices)
+        return lax.psum(
+            jnp.where(in_range(local_indices, weights.size), local_log_probs, 0), self.axis
+        )
 
     def log_mass_without(self, indices: Array) -> Array:
-        own = self.tree.log_mass_without(indices - self.offset)
-        return jax.nn.logsumexp(_collect(own[..., None], self.axis), axis=-1)
+        """The log of the whole row's mass, leaving out the `[*batch, k]` indices."""
+        local_log_mass = self.tree.log_mass_without(indices - self.offset)
+        return jax.nn.logsumexp(
+            _all_gather_replicated(local_log_mass[..., None], self.axis), axis=-1
+        )
 
 
-def _collect(part: Array, axis: Any) -> Array:
-    """Every shard's part along the last axis. Unlike `all_gather`, it is typed as replicated."""
+def _all_gather_replicated(part: Array, axis: AxisName) -> Array:
+    """Concatenate every shard's `part` along the last axis.
+
+    This uses `psum` rather than `all_gather`, so that `shard_map` knows that the result is the same
+    on every shard.
+    """
     is_own = lax.iota(np.int32, lax.axis_size(axis))[:, None] == lax.axis_index(axis)
     return lax.collapse(lax.psum(jnp.where(is_own, part[..., None, :], 0), axis), part.ndim - 1)
