@@ -1,8 +1,13 @@
-"""A Markov chain prepared for O(1) steps."""
+"""`MarkovChain`, which prepares a transition matrix once so that each step costs O(1).
+
+Each row of the matrix becomes an alias pool: see `algorithms.alias_pool` for dense rows, and
+`sparse_rows` for sparse ones. The loops that take many steps are in `paths`.
+"""
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Set
+from typing import Any, SupportsIndex
 
 import jax
 import jax.numpy as jnp
@@ -47,17 +52,19 @@ from jaxsample._src.markov.sparse_rows import (
 )
 from jaxsample._src.numerics.philox import Purpose, random_words, seed_of
 from jaxsample._src.numerics.weights import Weights, is_valid_total
+from jaxsample._src.types import ArrayInput
 
 
 @exportable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class MarkovChain:
-    """A transition matrix, prepared so that a step costs O(1) a chain. A frozen pytree.
+    """A transition matrix, prepared so that a step costs O(1) for each chain. A frozen pytree.
 
-    The matrix is `[N, M]`, or `[N, A, M]` if steps depend on an action. Rows need no
-    normalising. One with no weight is an error, or with `empty_rows="stay"` keeps its state.
-    With `check=False`, a bad row, state or action leads to `iinfo(int32).max`, and stays there.
+    The matrix is `[N, M]`, or `[N, A, M]` if steps depend on an action. Rows need no normalising.
+    A row with no weight is an error, unless `empty_rows="stay"` makes a chain stay in that state.
+    With `check=False`, a chain that meets a bad row, state or action goes to `iinfo(int32).max`
+    and stays there.
 
     Attributes:
         shape: The shape of the matrix.
@@ -69,34 +76,41 @@ class MarkovChain:
     """
 
     _rows: AliasPool | SparseAliasPool
-    _log_probs: Array | None  # of each entry of a dense matrix
-    _is_sink: Array  # for each row: whether it leads only to its own state
+    _log_probs: Array | None  # [rows, M] for a dense matrix, and None for a sparse one
+    _is_sink: Array  # [rows], True where a row leads only to its own state
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def from_matrix(
-        cls, matrix: Any, *, empty_rows: str = "raise", check: Check = True
+        cls, matrix: ArrayInput, *, empty_rows: str = "raise", check: Check = True
     ) -> "MarkovChain":
-        """Prepare a dense matrix of weights, in O(matrix) time and 16 bytes an entry."""
+        """Prepare a dense matrix of weights, in O(matrix) time and 16 bytes for each entry."""
         return cls._from_dense("from_matrix", matrix, None, empty_rows, check)
 
     @classmethod
     def from_logits(
-        cls, logits: Any, *, empty_rows: str = "raise", check: Check = True
+        cls, logits: ArrayInput, *, empty_rows: str = "raise", check: Check = True
     ) -> "MarkovChain":
-        """As `from_matrix`, from unnormalised log-probabilities. `-inf` rules out a step."""
+        """Like `from_matrix`, for unnormalised log-probabilities. `-inf` rules out a step."""
         return cls._from_dense("from_logits", None, logits, empty_rows, check)
 
     @classmethod
     def _from_dense(
-        cls, name: str, matrix: Any, logits: Any, empty_rows: str, check: Check
+        cls,
+        name: str,
+        matrix: ArrayInput | None,
+        logits: ArrayInput | None,
+        empty_rows: str,
+        check: Check,
     ) -> "MarkovChain":
-        stays = empty_rows == "stay"
+        empty_rows_stay = empty_rows == "stay"
         weights = read_matrix(
-            matrix, logits, keeps_tiny=True, most=MAX_POOL_ITEMS, keeps_empty_rows=stays
+            matrix, logits, keeps_tiny=True, most=MAX_POOL_ITEMS, keeps_empty_rows=empty_rows_stay
         )
         outcome = _build_dense(weights, read_empty_rows(empty_rows, weights.values.shape))
-        return enforce(f"MarkovChain.{name}", outcome, check, _locator(weights.locate))
+        return enforce(
+            f"MarkovChain.{name}", outcome, check, _with_empty_row_advice(weights.locate)
+        )
 
     @classmethod
     def from_sparse(
@@ -104,23 +118,23 @@ class MarkovChain:
     ) -> "MarkovChain":
         """Prepare a SciPy sparse matrix, or a JAX `BCOO` or `BCSR`, of up to 2**29 entries.
 
-        It takes 16 bytes a stored entry and 9 a row. Repeated entries add up.
+        The chain takes 16 bytes for each stored entry and 9 for each row. Repeated entries add up.
         """
         if not any(hasattr(matrix, name) for name in ("tocoo", "to_bcoo", "n_sparse")):
             raise TypeError(f"expected a SciPy sparse matrix, BCOO or BCSR, got {type(matrix)}")
         shape = tuple(map(int, matrix.shape))
         require_matrix_shape(shape)
         edges = read_edges(matrix, read_empty_rows(empty_rows, shape))
-        locate = _locator(functools.partial(locate_sparse_fault, edges, shape[:-1]))
+        locate = _with_empty_row_advice(functools.partial(locate_sparse_fault, edges, shape[:-1]))
         return enforce("MarkovChain.from_sparse", _build_sparse(edges, shape), check, locate)
 
     def step(
         self,
         key: Array,
-        states: Any,
-        actions: Any = None,
+        states: ArrayInput,
+        actions: ArrayInput | None = None,
         *,
-        where: Any = None,
+        where: ArrayInput | None = None,
         check: Check = True,
     ) -> Array:
         """Draw each state's successor. `actions` and `where` broadcast against `states`.
@@ -133,8 +147,10 @@ class MarkovChain:
         outcome = _step(key, self, origin, mask)
         return enforce("MarkovChain.step", outcome, check, locate, unless_given(where))
 
-    def log_prob(self, states: Any, successors: Any, actions: Any = None) -> Array:
-        """The log-probability of each step, differentiable in the matrix or the logits.
+    def log_prob(
+        self, states: ArrayInput, successors: ArrayInput, actions: ArrayInput | None = None
+    ) -> Array:
+        """Return the log-probability of each step, differentiable in the matrix or the logits.
 
         The arguments broadcast. An impossible step gives `-inf`, and an index out of range NaN.
         """
@@ -142,12 +158,18 @@ class MarkovChain:
         return _log_prob(self, origin, read_indices(successors, "successors"))
 
     def simulate(
-        self, key: Array, states: Any, num_steps: int, actions: Any = None, *, check: Check = True
+        self,
+        key: Array,
+        states: ArrayInput,
+        num_steps: int,
+        actions: ArrayInput | None = None,
+        *,
+        check: Check = True,
     ) -> Array:
         """Run a chain from each of `states`, and return `[num_steps, *states.shape]`.
 
-        The start is left out. `actions` broadcast to the shape of the result. For actions that
-        depend on the state, call `step` in `lax.scan`.
+        The result leaves out the starting states. `actions` broadcast to its shape. For actions
+        that depend on the state, call `step` in `lax.scan`.
         """
         require_square("simulate", self.shape)
         origin = read_state_action(self.shape[:-1], states, actions)
@@ -156,9 +178,15 @@ class MarkovChain:
         return enforce("MarkovChain.simulate", outcome, check, locate)
 
     def hitting_times(
-        self, key: Array, states: Any, targets: Any, max_steps: int, *, check: Check = True
+        self,
+        key: Array,
+        states: ArrayInput,
+        targets: ArrayInput | Set[SupportsIndex],
+        max_steps: int,
+        *,
+        check: Check = True,
     ) -> Array:
-        """The number of steps after which a chain from each of `states` first is in a target.
+        """Count the steps that a chain from each of `states` takes to first reach a target.
 
         The paths are those of `simulate` with the same key, but are not kept, and the run stops
         when every chain has arrived, or is in a state that it cannot leave.
@@ -179,38 +207,41 @@ class MarkovChain:
             raise TypeError("hitting_times needs a chain without actions")
         require_square("hitting_times", self.shape)
         targets = sorted(targets) if isinstance(targets, set | frozenset) else targets
-        size, wanted = self.shape[0], read_array(targets)
-        if wanted.ndim > 1 or (wanted.dtype == bool and wanted.shape != (size,)):
+        size, targets_read = self.shape[0], read_array(targets)
+        if targets_read.ndim > 1 or (targets_read.dtype == bool and targets_read.shape != (size,)):
             raise ValueError(
                 f"targets must be a state, a vector of states or {size} booleans, "
-                f"got {wanted.dtype}{list(wanted.shape)}"
+                f"got {targets_read.dtype}{list(targets_read.shape)}"
             )
-        wanted = wanted if wanted.dtype == bool else read_indices(wanted, "targets")
+        if targets_read.dtype != bool:
+            targets_read = read_indices(targets_read, "targets")
+        # The result for a chain that does not arrive, `max_steps + 1`, must stay below `BAD_INDEX`.
         limit = np.int32(read_count(max_steps, "max_steps", 0, MAX_ITEMS - 2))
 
         def locate(fault: Fault) -> str:
             return locate_index(states if fault == Fault.STATE_RANGE else targets, size)
 
-        outcome = _hitting_times(key, self, read_indices(states, "states"), wanted, limit)
+        outcome = _hitting_times(key, self, read_indices(states, "states"), targets_read, limit)
         return enforce("MarkovChain.hitting_times", outcome, check, locate)
 
 
-def _require_one(chain: MarkovChain) -> None:
+def _require_unbatched(chain: MarkovChain) -> None:
     if chain._is_sink.ndim > 1:
         raise ValueError("this is a batch of chains, as jax.vmap makes: use it under jax.vmap")
 
 
-def _locator(locate: Locate) -> Locate:
+def _with_empty_row_advice(locate: Locate) -> Locate:
+    """Wrap `locate`, so that the error for an empty row also suggests `empty_rows="stay"`."""
     advice = '. To keep a chain in such a state, pass empty_rows="stay"'
     empty = Fault.ZERO_WEIGHTS, Fault.MASKED_LOGITS
     return lambda fault: locate(fault) + (advice if fault in empty else "")
 
 
-@compiled("stays")
-def _build_dense(weights: Weights, stays: bool) -> tuple[MarkovChain, Report]:
+@compiled("empty_rows_stay")
+def _build_dense(weights: Weights, empty_rows_stay: bool) -> tuple[MarkovChain, Report]:
     shape = weights.values.shape
     state, successor = (lax.broadcasted_iota(np.int32, shape, axis) for axis in (0, len(shape) - 1))
-    if stays:
+    if empty_rows_stay:  # replace each empty row with one that leads only to its own state
         is_empty = (build_tree(weights).total == 0)[..., None]
         certain, never = jnp.array((0, -np.inf) if weights.is_log else (1, 0), weights.values.dtype)
         values = jnp.where(is_empty, jnp.where(state == successor, certain, never), weights.values)
@@ -218,8 +249,8 @@ def _build_dense(weights: Weights, stays: bool) -> tuple[MarkovChain, Report]:
     rows = jax.tree.map(lambda part: part.reshape(-1, shape[-1]), weights)
     tree = build_tree(rows)
     log_probs = tree.log_probs(rows)
-    exits = (log_probs != -np.inf) & (state != successor).reshape(log_probs.shape)
-    is_sink = (exits.astype(np.float32).max(axis=-1) == 0) & is_valid_total(tree.total)
+    is_exit = (log_probs != -np.inf) & (state != successor).reshape(log_probs.shape)
+    is_sink = (is_exit.astype(np.float32).max(axis=-1) == 0) & is_valid_total(tree.total)
     chain = MarkovChain(build_pool(tree), log_probs, is_sink, shape)
     return chain, report_worst(tree.faults().reshape(shape[:-1]))
 
@@ -234,7 +265,7 @@ def _build_sparse(edges: Edges, shape: tuple[int, ...]) -> tuple[MarkovChain, Re
 def _step(
     key: Array, chain: MarkovChain, origin: StateAction, where: Array | None
 ) -> tuple[Array, Report]:
-    _require_one(chain)
+    _require_unbatched(chain)
     words = random_words(seed_of(key), Purpose.ALIAS_POOL, counters(origin.shape))
     drawn = TransitionTable(chain._rows, chain.shape).advance(origin, words)
     successors = only_where(where, drawn, origin.states)
@@ -243,30 +274,31 @@ def _step(
 
 @compiled()
 def _log_prob(chain: MarkovChain, origin: StateAction, successors: Array) -> Array:
-    _require_one(chain)
-    rows, inside = origin.row(chain.shape[:-1])
+    _require_unbatched(chain)
+    rows, is_in_range = origin.row(chain.shape[:-1])
     rows, successors = jnp.broadcast_arrays(rows, successors)
     if isinstance(chain._rows, SparseAliasPool):
         found = sparse_log_probs(chain._rows, rows, successors)
     else:
         assert chain._log_probs is not None
         found = gather_clipped(chain._log_probs, rows, successors)
-    return jnp.where(inside & in_range(successors, chain.shape[-1]), found, np.nan)
+    return jnp.where(is_in_range & in_range(successors, chain.shape[-1]), found, np.nan)
 
 
 @compiled()
 def _hitting_times(
-    key: Array, chain: MarkovChain, states: Array, targets: Array, limit: Array
+    key: Array, chain: MarkovChain, states: Array, targets: Array, max_steps: Array
 ) -> tuple[Array, Report]:
-    _require_one(chain)
+    _require_unbatched(chain)
     size, faults = chain.shape[0], StateAction(states, None).faults(chain.shape)
     if targets.dtype != bool:
         faults.append(fault_where(~in_range(targets, size), Fault.INDEX_RANGE))
         if planned_size(targets.shape) > tuning.MAX_COMPARED_TARGETS:
+            # Many targets become one boolean for each state, so that a test is a single look-up.
             marks = jnp.zeros(size, bool).at[targets]
             targets = marks.set(True, mode="drop", wrap_negative_indices=False)
     table = TransitionTable(chain._rows, chain.shape)
-    times = find_hitting_times(table, chain._is_sink, seed_of(key), states, targets, limit)
+    times = find_hitting_times(table, chain._is_sink, seed_of(key), states, targets, max_steps)
     return times, report_worst(*faults)
 
 
@@ -274,7 +306,7 @@ def _hitting_times(
 def _simulate(
     key: Array, chain: MarkovChain, origin: StateAction, num_steps: int
 ) -> tuple[Array, Report]:
-    _require_one(chain)
+    _require_unbatched(chain)
     states, actions = origin
     if actions is not None:
         actions = jnp.broadcast_to(actions, (num_steps, *states.shape))

@@ -11,15 +11,17 @@ from jaxsample._src.checks.faults import Fault, fault_where
 from jaxsample._src.inputs.arrays import locate_index, read_indices
 from jaxsample._src.inputs.weights import read_weights
 from jaxsample._src.numerics.weights import Weights
-from jaxsample._src.types import AnyArray
+from jaxsample._src.types import AnyArray, ArrayInput
 
 
 def require_square(purpose: str, shape: tuple[int, ...]) -> None:
+    """Raise unless every successor is also a state. `purpose` names what needs this."""
     if shape[0] != shape[-1]:
         raise ValueError(f"{purpose} needs as many successors as states, got {shape}")
 
 
 def read_empty_rows(empty_rows: str, shape: tuple[int, ...]) -> bool:
+    """Return whether a row with no weight keeps its state, rather than being an error."""
     if empty_rows not in ("raise", "stay"):
         raise ValueError(f'empty_rows must be "raise" or "stay", got {empty_rows!r}')
     if empty_rows == "stay":
@@ -28,13 +30,18 @@ def read_empty_rows(empty_rows: str, shape: tuple[int, ...]) -> bool:
 
 
 class StateAction(NamedTuple):
-    """What selects a row: states, and perhaps actions."""
+    """The states, and the actions if the matrix has them, that select rows of a matrix.
+
+    The fields are int32 arrays of JAX or NumPy that broadcast together, and `actions` may be None.
+    In the methods, `row_shape` is the matrix's shape without its last axis.
+    """
 
     states: Any
     actions: Any
 
     @property
-    def parts(self) -> tuple[Array, ...]:
+    def parts(self) -> tuple[AnyArray, ...]:
+        """The states and any actions, as an index into the leading axes of the matrix."""
         return (self.states,) if self.actions is None else (self.states, self.actions)
 
     @property
@@ -42,6 +49,7 @@ class StateAction(NamedTuple):
         return jnp.broadcast_shapes(*(part.shape for part in self.parts))
 
     def faults(self, row_shape: tuple[int, ...], where: Array | None = None) -> list[Array]:
+        """Return an array of out-of-range fault codes for the states, and one for any actions."""
         kinds = Fault.STATE_RANGE, Fault.ACTION_RANGE
         pairs = zip(self.parts, row_shape, kinds, strict=False)
         return [
@@ -50,15 +58,18 @@ class StateAction(NamedTuple):
         ]
 
     def row(self, row_shape: tuple[int, ...]) -> tuple[Array, Array]:
-        """The flat row number, and whether it is in range."""
-        inside = in_range(self.states, row_shape[0])
+        """Return each row's number in the flattened matrix, and whether its index is in range."""
+        is_in_range = in_range(self.states, row_shape[0])
         if self.actions is None:
-            return self.states, inside
+            return self.states, is_in_range
         row = self.states * row_shape[1] + self.actions
-        return row, inside & in_range(self.actions, row_shape[1])
+        return row, is_in_range & in_range(self.actions, row_shape[1])
 
 
-def read_matrix(matrix: Any = None, logits: Any = None, **options: Any) -> Weights:
+def read_matrix(
+    matrix: ArrayInput | None = None, logits: ArrayInput | None = None, **options: Any
+) -> Weights:
+    """Read a dense matrix of weights or of logits. `options` go to `read_weights`."""
     if hasattr(matrix, "todense"):
         raise TypeError("matrix is sparse: use MarkovChain.from_sparse")
     require_aligned(logits if matrix is None else matrix)
@@ -67,8 +78,11 @@ def read_matrix(matrix: Any = None, logits: Any = None, **options: Any) -> Weigh
     return weights
 
 
-def require_aligned(matrix: Any) -> None:
-    """States are positions, so a data frame must list them in one order on both axes."""
+def require_aligned(matrix: object) -> None:
+    """Raise if a data frame has the same labels on both axes, but in different orders.
+
+    A state is a position and not a label, so such a frame would be misread.
+    """
     if hasattr(matrix, "columns") and hasattr(matrix, "index"):
         rows, columns = list(matrix.index), list(matrix.columns)
         if rows != columns and set(rows) == set(columns):
@@ -82,29 +96,46 @@ def require_matrix_shape(shape: tuple[int, ...]) -> None:
         )
 
 
-def read_state_action(row_shape: tuple[int, ...], states: Any, actions: Any) -> StateAction:
+def read_state_action(
+    row_shape: tuple[int, ...], states: Any, actions: ArrayInput | None
+) -> StateAction:
     if (actions is None) != (len(row_shape) == 1):
         raise TypeError(
             "pass actions exactly when the matrix is [states, actions, successors]; "
             "use jax.vmap for a batch of matrices"
         )
-    chosen: AnyArray | None = None if actions is None else read_indices(actions, "actions")
-    return StateAction(read_indices(states, "states"), chosen)
+    actions = None if actions is None else read_indices(actions, "actions")
+    return StateAction(read_indices(states, "states"), actions)
 
 
-def locate_step_fault(weights: Weights, states: Any, actions: Any, where: Any, fault: Fault) -> str:
+def locate_step_fault(
+    weights: Weights,
+    states: ArrayInput,
+    actions: ArrayInput | None,
+    where: AnyArray | None,
+    fault: Fault,
+) -> str:
+    """Return the part of an error message that says where a step's `fault` lies.
+
+    A bad weight is looked for only in the rows that the step drew from.
+    """
     if fault in (Fault.STATE_RANGE, Fault.ACTION_RANGE):
         return locate_state_action(weights.batch_shape, states, actions, where, fault)
     origin = read_state_action(weights.batch_shape, states, actions)
-    moves, *parts = np.broadcast_arrays(True if where is None else where, *origin.parts)
+    is_moving, *parts = np.broadcast_arrays(True if where is None else where, *origin.parts)
     visited = np.zeros(weights.batch_shape, bool)
-    visited[tuple(part[moves] for part in parts)] = True
+    visited[tuple(part[is_moving] for part in parts)] = True
     return weights.locate(fault, visited)
 
 
 def locate_state_action(
-    row_shape: tuple[int, ...], states: Any, actions: Any, where: Any, fault: Fault
+    row_shape: tuple[int, ...],
+    states: ArrayInput,
+    actions: ArrayInput | None,
+    where: AnyArray | None,
+    fault: Fault,
 ) -> str:
+    """Return the part of an error message that names the first state or action out of range."""
     if fault == Fault.STATE_RANGE:
         return locate_index(states, row_shape[0], where)
     return locate_index(actions, row_shape[1], where)

@@ -1,9 +1,22 @@
-"""Paths through a prepared chain. Every schedule here gives the same path."""
+"""Paths and hitting times of a prepared Markov chain.
+
+A step is one draw from the alias pool of the current state's row. There are three schedules, or
+ways to order the steps. Many chains advance in lockstep, as one vector. On a CPU, a few chains run
+one at a time in a scalar loop. There a very long path is also cut into pieces that are simulated
+side by side, which works because coupled paths coalesce (see `_in_pieces`).
+
+Each step is as exact as the alias pool. Its random words depend only on the seed, the chain's
+number and the step's number, so every schedule gives the same path. A path that was made in pieces
+is used only after a check that the pieces join up.
+
+A step costs O(1) for each chain. Pieces add a short burn-in each, and if they fail to join, the
+path is simulated again step by step. Hitting times keep only the latest stretch of each path.
+"""
 
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,46 +35,69 @@ from jaxsample._src.markov.matrix_inputs import StateAction
 from jaxsample._src.markov.sparse_rows import SparseAliasPool
 from jaxsample._src.numerics.philox import Purpose, Seed, Words, random_words
 
-_BAD, _NEVER, _NOT_YET = np.arange(2**32 - 3, 2**32, dtype=np.uint32)  # as times of arrival
+T = TypeVar("T")
+
+# These stand in for the hitting time of a chain that is in a bad state, is stuck in a sink, or is
+# still running. They lie above every real time and in this order, so a minimum prefers a real time
+# to any of them, and a chain that has ended to one that is running.
+_BAD, _NEVER, _NOT_YET = np.arange(2**32 - 3, 2**32, dtype=np.uint32)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TransitionTable:
+    """The alias pools of the flattened rows of a matrix, and the shape of that matrix."""
+
     rows: AliasPool | SparseAliasPool
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
     def advance(self, origin: StateAction, words: Words) -> Array:
-        row, inside = origin.row(self.shape[:-1])
-        return jnp.where(inside, self.rows.draw(words, (row,)), BAD_INDEX)
+        """Return the successors that `words` select, or `BAD_INDEX` for an index out of range."""
+        row, is_in_range = origin.row(self.shape[:-1])
+        return jnp.where(is_in_range, self.rows.draw(words, (row,)), BAD_INDEX)
 
 
 def simulate_paths(table: TransitionTable, seed: Seed, start: StateAction, steps: Array) -> Array:
-    """`[steps, *start.states.shape]` states. Actions, if there are any, have that shape."""
+    """Return the states after each step, with shape `[len(steps), *start.states.shape]`.
+
+    `steps` holds the step numbers 0, 1, 2 and so on. `start.actions` is None, or holds an action
+    for every step of every chain, in the shape of the result.
+    """
     return lane_aware(_simulate_paths)(lax.stop_gradient(table), seed, start, steps)
 
 
 def _simulate_paths(
     lanes: int, table: TransitionTable, seed: Seed, start: StateAction, steps: Array
 ) -> Array:
+    """Choose a schedule and run it. `lanes` is the number of `vmap` lanes that share `table`."""
     inputs = table, seed, start, steps, counters(start.states.shape)
-    if not _are_few(start.states, lanes):
+    if not _are_few_chains(start.states, lanes):
         return _in_lockstep(*inputs)
     return platforms.FEW_CHAINS.run(
         *inputs, one_at_a_time=_one_chain_at_a_time, in_lockstep=_in_lockstep
     )
 
 
-def _are_few(states: Array, lanes: int) -> bool:
+def _are_few_chains(states: Array, lanes: int) -> bool:
     return 0 < planned_size(states.shape) * lanes < tuning.MIN_LOCKSTEP_CHAINS
 
 
 def find_hitting_times(
-    table: TransitionTable, is_sink: Array, seed: Seed, states: Array, targets: Array, limit: Array
+    table: TransitionTable,
+    is_sink: Array,
+    seed: Seed,
+    states: Array,
+    targets: Array,
+    max_steps: Array,
 ) -> Array:
-    """The first step at which `walk`'s path is among the targets, or `limit + 1`."""
+    """Return the step at which each path of `simulate_paths` first reaches a target.
+
+    `targets` holds states, or a boolean for each state. `is_sink` marks the states that a chain
+    cannot leave. A chain that does not arrive in time gives `max_steps + 1`, and one that first
+    meets a bad state gives `BAD_INDEX`.
+    """
     search = lane_aware(_find_hitting_times)
-    return search(lax.stop_gradient(table), is_sink, seed, states, targets, limit)
+    return search(lax.stop_gradient(table), is_sink, seed, states, targets, max_steps)
 
 
 def _find_hitting_times(
@@ -71,37 +107,42 @@ def _find_hitting_times(
     seed: Seed,
     states: Array,
     targets: Array,
-    limit: Array,
+    max_steps: Array,
 ) -> Array:
-    # A few chains are walked a stretch at a time, or the loop itself would take longest.
-    stretch = tuning.STEPS_PER_ARRIVAL_TEST if _are_few(states, lanes) else 1
+    # With few chains, testing for arrival after every step would take longer than the steps.
+    steps_per_test = tuning.STEPS_PER_ARRIVAL_TEST if _are_few_chains(states, lanes) else 1
 
-    def arrival(path: Array, steps: Array) -> Array:
-        """A bad state or a sink ends a chain too."""
+    def hitting_times_in(path: Array, steps: Array) -> Array:
+        """Return the first of `steps` at which each chain is in a target, or a stand-in time."""
         if targets.dtype == bool:
             has_arrived = gather_clipped(targets, path)
         else:
             has_arrived = (path[..., None] == targets.ravel()).any(axis=-1)
         times = jnp.where(has_arrived, jnp.expand_dims(steps, range(1, path.ndim)), _NOT_YET)
         times = jnp.where(in_range(path, table.shape[0]), times, _NOT_YET)
-        first = times[0] if len(times) == 1 else times.min(axis=0)
-        last = jnp.where(gather_clipped(is_sink, path[-1]), _NEVER, _NOT_YET)
-        return jnp.minimum(first, jnp.where(in_range(path[-1], table.shape[0]), last, _BAD))
+        earliest = times[0] if len(times) == 1 else times.min(axis=0)
+        # A chain never leaves a sink or a bad state, so only its last state needs these tests.
+        status = jnp.where(gather_clipped(is_sink, path[-1]), _NEVER, _NOT_YET)
+        return jnp.minimum(earliest, jnp.where(in_range(path[-1], table.shape[0]), status, _BAD))
 
-    def is_running(state: tuple[Array, Array, Array]) -> Array:
-        done, _, times = state
-        return in_any_lane((done < limit.astype(np.uint32)) & (times == _NOT_YET).any())
+    def is_running(carry: tuple[Array, Array, Array]) -> Array:
+        steps_done, _, times = carry
+        return in_any_lane((steps_done < max_steps.astype(np.uint32)) & (times == _NOT_YET).any())
 
-    def go_on(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        done, states, times = state
-        steps = done + counters((stretch,))
+    def simulate_stretch(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        steps_done, states, times = carry
+        steps = steps_done + counters((steps_per_test,))
         path = _simulate_paths(lanes, table, seed, StateAction(states, None), steps)
-        return done + stretch, path[-1], jnp.minimum(times, arrival(path, steps + 1))
+        return (
+            steps_done + steps_per_test,
+            path[-1],
+            jnp.minimum(times, hitting_times_in(path, steps + 1)),
+        )
 
-    start = jnp.uint32(0), states, arrival(states[None], jnp.zeros(1, np.uint32))
-    start = tree_varying_like(start, table, seed, targets, limit)
-    _, _, times = lax.while_loop(is_running, go_on, start)
-    capped = jnp.minimum(times, limit.astype(np.uint32) + 1).astype(np.int32)
+    start = jnp.uint32(0), states, hitting_times_in(states[None], jnp.zeros(1, np.uint32))
+    start = tree_varying_like(start, table, seed, targets, max_steps)
+    _, _, times = lax.while_loop(is_running, simulate_stretch, start)
+    capped = jnp.minimum(times, max_steps.astype(np.uint32) + 1).astype(np.int32)
     return jnp.where(times == _BAD, BAD_INDEX, capped)
 
 
@@ -110,86 +151,103 @@ def _in_lockstep(
     seed: Seed,
     start: StateAction,
     steps: Array,
-    numbers: Array,
-    delays: Any = 0,
+    chain_numbers: Array,
+    step_offsets: Array | int = 0,
 ) -> Array:
-    def advance(origin: StateAction, step: Array) -> Array:
-        return materialize(
-            table.advance(origin, random_words(seed, Purpose.ALIAS_POOL, numbers, step + delays))
-        )
+    """Simulate all chains together, with one vectorised draw for each step.
 
-    return _scan(advance, start, steps, table, seed)
+    `step_offsets` is added to the step numbers, so that each piece of a path can begin at its own.
+    """
+
+    def advance(origin: StateAction, step: Array) -> Array:
+        words = random_words(seed, Purpose.ALIAS_POOL, chain_numbers, step + step_offsets)
+        return materialize(table.advance(origin, words))
+
+    return _scan_steps(advance, start, steps, table, seed)
 
 
 def _one_chain_at_a_time(
-    table: TransitionTable, seed: Seed, start: StateAction, steps: Array, numbers: Array
+    table: TransitionTable, seed: Seed, start: StateAction, steps: Array, chain_numbers: Array
 ) -> Array:
     is_long = planned_size(steps.shape) >= tuning.MIN_SPLIT_PATH_LENGTH
-    one: Any = jax.custom_batching.sequential_vmap(_in_pieces if is_long else _step_by_step)
-    for _ in numbers.shape:
-        one = jax.vmap(one, (None, None, StateAction(0, 1), None, 0), out_axes=1)
-    return one(table, seed, start, steps, numbers)
+    simulate: Callable[..., Array] = _in_pieces if is_long else _step_by_step
+    # With `sequential_vmap`, each `vmap` below becomes a loop over the chains. It maps axis 0 of
+    # the states and axis 1 of the actions, whose axis 0 is the step.
+    simulate = jax.custom_batching.sequential_vmap(simulate)
+    for _ in chain_numbers.shape:
+        simulate = jax.vmap(simulate, (None, None, StateAction(0, 1), None, 0), out_axes=1)
+    return simulate(table, seed, start, steps, chain_numbers)
 
 
 def _step_by_step(
-    table: TransitionTable, seed: Seed, start: StateAction, steps: Array, number: Array
+    table: TransitionTable, seed: Seed, start: StateAction, steps: Array, chain_number: Array
 ) -> Array:
-    """One chain, in a scalar loop whose random words are made ahead of it."""
-    words = jax.tree.map(materialize, random_words(seed, Purpose.ALIAS_POOL, number, steps))
-    return _scan(table.advance, start, words, table, seed)
+    """Simulate one chain in a scalar loop, with all its random words computed beforehand."""
+    words = jax.tree.map(materialize, random_words(seed, Purpose.ALIAS_POOL, chain_number, steps))
+    return _scan_steps(table.advance, start, words, table, seed)
 
 
 def _in_pieces(
-    table: TransitionTable, seed: Seed, start: StateAction, steps: Array, number: Array
+    table: TransitionTable, seed: Seed, start: StateAction, steps: Array, chain_number: Array
 ) -> Array:
-    """One chain, cut into pieces that are walked side by side.
+    """Simulate one long path as pieces that advance in lockstep. `steps` must count from 0.
 
-    Paths that share their random words stay together once they meet. So if the chain forgets its
-    past quickly, a short run-up from any state finds where a piece starts. The result is used only
-    if each piece does start where the one before it ends.
+    Two paths that share their random words stay together once they meet. So if the chain forgets
+    its past quickly, a burn-in over the steps just before a piece ends in the piece's true starting
+    state, wherever it began. The result is used only if each piece does start where the one before
+    it ends. Otherwise the path is simulated step by step.
     """
-    pieces = counters(
-        (
-            math.ceil(len(steps) / tuning.PATH_PIECE_LENGTH / tuning.VECTOR_MULTIPLE)
-            * tuning.VECTOR_MULTIPLE,
-        )
-    )  # whole vectors of them
+    # The number of pieces is rounded up so that the steps vectorise. The surplus is cut off below.
+    vectors = math.ceil(len(steps) / tuning.PATH_PIECE_LENGTH / tuning.VECTOR_MULTIPLE)
+    pieces = counters((vectors * tuning.VECTOR_MULTIPLE,))
 
-    def run(states: Array, firsts: Array, length: int) -> Array:
+    def simulate_pieces(states: Array, first_steps: Array, length: int) -> Array:
+        """Take `length` steps from each of `states`, beginning at its number in `first_steps`."""
         offsets = counters((length,))
         actions = jax.tree.map(
-            lambda x: gather_clipped(x, offsets[:, None] + firsts), start.actions
+            lambda x: gather_clipped(x, offsets[:, None] + first_steps), start.actions
         )
-        return _in_lockstep(table, seed, StateAction(states, actions), offsets, number, firsts)
+        origin = StateAction(states, actions)
+        return _in_lockstep(table, seed, origin, offsets, chain_number, first_steps)
 
     def step_by_step() -> Array:
-        return _step_by_step(table, seed, start, steps, number)
+        return _step_by_step(table, seed, start, steps, chain_number)
 
-    # Two run-ups from different states show, at little cost, whether this can work.
-    assorted = (pieces % table.shape[0]).astype(np.int32)
-    far_apart = jnp.stack(jnp.broadcast_arrays(start.states, assorted))
-    starts, others = run(
-        far_apart, pieces * tuning.PATH_PIECE_LENGTH - tuning.BURN_IN_STEPS, tuning.BURN_IN_STEPS
-    )[-1]
-    have_met = (starts == others)[1:].all()
+    # Each piece gets two burn-ins, one from the chain's start and one from an arbitrary state. If
+    # any pair ends apart, the pieces are unlikely to join, and are not worth simulating.
+    arbitrary_states = (pieces % table.shape[0]).astype(np.int32)
+    burn_in_states = jnp.stack(jnp.broadcast_arrays(start.states, arbitrary_states))
+    burn_in_from = pieces * tuning.PATH_PIECE_LENGTH - tuning.BURN_IN_STEPS
+    starts, other_starts = simulate_pieces(burn_in_states, burn_in_from, tuning.BURN_IN_STEPS)[-1]
+    # The first piece has no steps before it, so its burn-in is ignored and its known start is used.
+    have_met = (starts == other_starts)[1:].all()
     starts = starts.at[0].set(start.states)
 
-    def side_by_side() -> tuple[Array, Array]:
-        path = run(starts, pieces * tuning.PATH_PIECE_LENGTH, tuning.PATH_PIECE_LENGTH)
+    def join_pieces() -> tuple[Array, Array]:
+        path = simulate_pieces(starts, pieces * tuning.PATH_PIECE_LENGTH, tuning.PATH_PIECE_LENGTH)
         return path.T.ravel()[: len(steps)], (path[-1, :-1] == starts[1:]).all()
 
-    def nothing() -> tuple[Array, Array]:
+    def skip_pieces() -> tuple[Array, Array]:
+        # `have_met` is False in this branch, so the zeros are never used.
         return varying_like(jnp.zeros(len(steps), np.int32), starts), have_met
 
-    path, is_joined = lax.cond(have_met, side_by_side, nothing)
+    path, is_joined = lax.cond(have_met, join_pieces, skip_pieces)
     return lax.cond(is_joined, lambda: path, step_by_step)
 
 
-def _scan(
-    advance: Callable[[StateAction, Any], Array], start: StateAction, noise: Any, *sources: Any
+def _scan_steps(
+    advance: Callable[[StateAction, T], Array], start: StateAction, per_step: T, *captured: Any
 ) -> Array:
-    def body(states: Array, inputs: tuple[Any, Any]) -> tuple[Array, Array]:
-        successors = advance(StateAction(states, inputs[0]), inputs[1])
+    """Call `advance` for each slice of `per_step` in turn, and return the states that it gives.
+
+    `captured` lists the pytrees that `advance` closes over. Under `shard_map`, the loop's state
+    must be marked as varying over the same mesh axes as they do.
+    """
+
+    def body(states: Array, inputs: tuple[Array | None, T]) -> tuple[Array, Array]:
+        actions, step_input = inputs
+        successors = advance(StateAction(states, actions), step_input)
         return successors, successors
 
-    return lax.scan(body, varying_like(start.states, start, *sources), (start.actions, noise))[1]
+    states = varying_like(start.states, start, *captured)
+    return lax.scan(body, states, (start.actions, per_step))[1]

@@ -1,6 +1,21 @@
-"""Urns for rows of uneven length, in memory proportional to their entries."""
+"""Alias pools for the rows of a sparse matrix, in memory proportional to its stored entries.
+
+Each row uses the alias method of `algorithms.alias_pool`, with its stored entries as the items. A
+row of d entries has 2d equal slots, and an entry of probability p is owed a share of `2 * d * p` of
+them. The fraction of the share is the chance that the entry keeps its own slot, and the whole part
+is its number of copies in the row's pool, from which all other outcomes draw. The rows' entries and
+pools lie end to end in flat arrays, with offsets as in the CSR format.
+
+The draws are as exact as those from a dense row. Each row is rescaled by its own maximum, and its
+total is a pairwise sum, so a long row does not lose its light entries. An entry below about 1e-38
+of its row's weight counts as zero.
+
+Building sorts the entries, and then costs O(entries * log d + rows), where d is the longest row's
+length. A draw costs O(1), and a log-probability takes a binary search in O(log d).
+"""
 
 import math
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -24,29 +39,36 @@ from jaxsample._src.inputs.weights import read_ragged
 from jaxsample._src.numerics.derivatives import with_derivatives_of
 from jaxsample._src.numerics.philox import Words
 from jaxsample._src.numerics.weights import Weights, is_valid_total
+from jaxsample._src.types import AnyArray
 
 
 class Edges(NamedTuple):
-    """The entries of a matrix, sorted by row and target. Padding has a row past the last."""
+    """The stored entries of a matrix, sorted by row and then by successor (the column).
+
+    `rows` and `successors` are int32 vectors of JAX or NumPy. A matrix with actions has its state
+    and action axes flattened into one row number. An entry that is only padding has a row number
+    one past the last.
+    """
 
     rows: Any
-    targets: Any
+    successors: Any
     weights: Weights
 
 
 @exportable
 class SparseAliasPool(NamedTuple):
-    starts: Array  # [rows + 1], into shares and targets
-    pool_starts: Array  # [rows + 1], into pool
-    shares: Array  # of its row's slots that each entry is owed; differentiable
-    targets: Array
-    pool: Array
+    """The alias pools of all rows, laid end to end. A bad row has an empty pool."""
+
+    starts: Array  # [rows + 1], where each row begins in `shares` and `targets`
+    pool_starts: Array  # [rows + 1], where each row begins in `pool`
+    shares: Array  # how many of its row's slots each entry is owed; differentiable in the weights
+    targets: Array  # the successor that each entry leads to
+    pool: Array  # each entry's successor, repeated `floor(share)` times
 
     def draw(self, words: Words, row: tuple[Array]) -> Array:
-        start, pool_start = (
-            gather_clipped(self.starts, *row),
-            gather_clipped(self.pool_starts, *row),
-        )
+        """Draw a successor from each row. `row` is a tuple to match `AliasPool.draw`."""
+        start = gather_clipped(self.starts, *row)
+        pool_start = gather_clipped(self.pool_starts, *row)
 
         def read_slot(slot: Array) -> tuple[Array, Array]:
             share = gather_clipped(self.shares, start + slot)
@@ -62,11 +84,15 @@ class SparseAliasPool(NamedTuple):
 
 
 def read_edges(matrix: Any, empty_rows_stay: bool) -> Edges:
-    """The entries of a SciPy sparse array or matrix, or of a JAX `BCOO` or `BCSR`."""
+    """Read the entries of a SciPy sparse array or matrix, or of a JAX `BCOO` or `BCSR`.
+
+    With `empty_rows_stay`, each row with no weight gets an entry that leads to its own state.
+    """
     shape = matrix.shape
     if math.prod(shape[:-1]) >= MAX_ITEMS or shape[-1] > MAX_ITEMS:
         raise ValueError(f"a sparse matrix must have under {MAX_ITEMS} rows and columns")
-    xp: Any = np  # NumPy sorts far quicker than XLA's CPU backend
+    # NumPy sorts far quicker than XLA's CPU backend, so only traced entries are handled in JAX.
+    xp: ModuleType = np
     if hasattr(matrix, "tocoo"):
         _require_entries(matrix.nnz, 0)
         entries = matrix.tocoo()
@@ -80,143 +106,163 @@ def read_edges(matrix: Any, empty_rows_stay: bool) -> Edges:
             xp = jnp
         coordinates, values = xp.asarray(entries.indices).T, xp.asarray(entries.data)
     with default_promotion():
-        rows, targets = _flatten(xp, coordinates, shape)
+        rows, successors = _flatten_coordinates(xp, coordinates, shape)
         if empty_rows_stay:
-            rows, targets, values = _with_self_loops(xp, rows, targets, values, shape)
+            rows, successors, values = _with_self_loops(xp, rows, successors, values, shape)
     _require_entries(len(values), 1)
-    order: Any
-    if xp is np:
-        order = np.argsort(rows.astype(np.int64) << 32 | targets.view(np.uint32), stable=True)
+    order: AnyArray
+    if xp is np:  # the row and the successor are packed into one 64-bit sort key
+        order = np.argsort(rows.astype(np.int64) << 32 | successors.view(np.uint32), stable=True)
     else:
-        order = jnp.lexsort((targets, rows))
+        order = jnp.lexsort((successors, rows))
     rows, row_count = rows[order], math.prod(shape[:-1])
-    return Edges(rows, targets[order], read_ragged(values[order], rows, row_count + 1))
+    return Edges(rows, successors[order], read_ragged(values[order], rows, row_count + 1))
 
 
-def _require_entries(count: int, fewest: int) -> None:
-    if not fewest <= count <= MAX_POOL_ITEMS:
+def _require_entries(count: int, minimum: int) -> None:
+    if not minimum <= count <= MAX_POOL_ITEMS:
         raise ValueError(f"a sparse matrix needs 1 to {MAX_POOL_ITEMS} entries, got {count}")
 
 
-def _flatten(xp: Any, coordinates: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
-    """Each entry's flat row, and its target."""
+def _flatten_coordinates(
+    xp: ModuleType, coordinates: Any, shape: tuple[int, ...]
+) -> tuple[Any, Any]:
+    """Return each entry's flat row number and its successor, given its index on each axis.
+
+    JAX's sparse formats pad with indices that are out of range. Such an entry gets the row number
+    one past the last. `xp` is `np` or `jnp`, whichever the arrays belong to.
+    """
     rows: Any = 0
-    real: Any = True
+    is_in_range: Any = True
     for axis, size in enumerate(shape):
         part = coordinates[axis].astype(np.int32)
-        real &= in_range(part, size)
+        is_in_range &= in_range(part, size)
         rows = rows * size + part if axis < len(shape) - 1 else rows
-    return xp.where(real, rows, np.int32(math.prod(shape[:-1]))), part
+    return xp.where(is_in_range, rows, np.int32(math.prod(shape[:-1]))), part
 
 
 def _with_self_loops(
-    xp: Any, rows: Any, targets: Any, values: Any, shape: tuple[int, ...]
+    xp: ModuleType, rows: Any, successors: Any, values: Any, shape: tuple[int, ...]
 ) -> tuple[Any, Any, Any]:
-    """The entries, and an edge from each empty row to its own state."""
+    """Append an entry of weight 1 that leads from each empty row to its own state."""
     row_count = math.prod(shape[:-1])
-    loops: Any
+    loop_rows: AnyArray
     if xp is np:
         is_empty = np.bincount(rows[values != 0], minlength=row_count + 1)[:row_count] == 0
-        loops = np.flatnonzero(is_empty).astype(np.int32)
-    else:  # shapes are fixed, so every other row gets padding
-        is_used = Weights(values).split()[0] != 0  # unlike a comparison, this sees subnormals
-        is_empty = jax.ops.segment_sum(is_used.astype(np.int32), rows, row_count) == 0
+        loop_rows = np.flatnonzero(is_empty).astype(np.int32)
+    else:
+        # XLA flushes subnormals, so `values != 0` would miss them. Their mantissas are not zero.
+        is_nonzero = Weights(values).split()[0] != 0
+        is_empty = jax.ops.segment_sum(is_nonzero.astype(np.int32), rows, row_count) == 0
         # An empty row's stored zeros become constants, so that they get no gradient.
         values = jnp.where(gather_clipped(is_empty, rows), jnp.zeros_like(values), values)
-        loops = jnp.where(is_empty, lax.iota(np.int32, row_count), row_count)
-    added = loops, loops // math.prod(shape[1:-1]), xp.ones(len(loops), values.dtype)
-    return jax.tree.map(lambda *parts: xp.concatenate(parts), (rows, targets, values), added)
+        # Traced shapes are fixed, so each row adds an entry, which is padding unless it is empty.
+        loop_rows = jnp.where(is_empty, lax.iota(np.int32, row_count), row_count)
+    own_states = loop_rows // math.prod(shape[1:-1])
+    added = loop_rows, own_states, xp.ones(len(loop_rows), values.dtype)
+    return jax.tree.map(lambda *parts: xp.concatenate(parts), (rows, successors, values), added)
 
 
 def build_sparse_pool(edges: Edges, row_shape: tuple[int, ...]) -> tuple[SparseAliasPool, Report]:
-    (rows, targets, weights), row_count = edges, math.prod(row_shape)
+    """Build every row's alias pool. `row_shape` is the matrix's shape without its last axis."""
+    (rows, successors, weights), row_count = edges, math.prod(row_shape)
     degrees = jax.ops.segment_sum(jnp.ones_like(rows), rows, row_count, indices_are_sorted=True)
     starts = jnp.pad(prefix_sum(degrees), (1, 0))
-    each = weights.with_values(weights.values[:, None]).row_max()
-    peaks = jax.ops.segment_max(each, rows, row_count, indices_are_sorted=True)
-    masses = jnp.where(rows < row_count, weights.mass(gather_clipped(peaks, rows)), 0)
-    totals = jnp.where(
-        degrees > 0, gather_clipped(_run_sums(masses, rows, row_count), starts[:-1]), 0
-    )
-    # The first of an entry's repeats gets the mass of all, so that a look-up need find only it.
-    is_new = jnp.pad((jnp.diff(rows) != 0) | (jnp.diff(targets) != 0), (1, 0), constant_values=True)
-    repeats = prefix_sum(is_new.astype(np.int32)) - 1
-    masses = jnp.where(is_new, _run_sums(masses, repeats, len(repeats)), 0)
+    # Treating each entry as a row of one item gives its scale in the form that `mass` expects.
+    entry_scales = weights.with_values(weights.values[:, None]).row_max()
+    row_max = jax.ops.segment_max(entry_scales, rows, row_count, indices_are_sorted=True)
+    masses = jnp.where(rows < row_count, weights.mass(gather_clipped(row_max, rows)), 0)
+    has_entries = degrees > 0
+    sums = _pairwise_run_sums(masses, rows, row_count)
+    totals = jnp.where(has_entries, gather_clipped(sums, starts[:-1]), 0)
+    # Entries may repeat a row and successor. The first of them takes the mass of all, so that
+    # `sparse_log_probs` needs to find only that one.
+    differs = (jnp.diff(rows) != 0) | (jnp.diff(successors) != 0)
+    is_new = jnp.pad(differs, (1, 0), constant_values=True)
+    edge_numbers = prefix_sum(is_new.astype(np.int32)) - 1
+    masses = jnp.where(is_new, _pairwise_run_sums(masses, edge_numbers, len(edge_numbers)), 0)
     total, degree = gather_clipped(totals, rows), gather_clipped(degrees, rows)
     keep, copies = split_shares(*lax.stop_gradient((masses, total)), degree)
+    # The stored shares are the values that filled the pool, with the derivatives of `2 * d * p`.
     formula = 2 * degree * masses / jnp.where(is_valid_total(total), total, 1)
     shares = with_derivatives_of(formula, keep + copies)
     pool, ends = fill_pool(copies)
     pool_starts = gather_clipped(jnp.pad(ends, (1, 0)), starts)
     alias_pool = SparseAliasPool(
-        starts, pool_starts, shares, targets, gather_clipped(targets, pool)
+        starts, pool_starts, shares, successors, gather_clipped(successors, pool)
     )
-    return alias_pool, report_worst(weights.faults(peaks, totals).reshape(row_shape))
+    return alias_pool, report_worst(weights.faults(row_max, totals).reshape(row_shape))
 
 
 def find_sinks(alias_pool: SparseAliasPool, edges: Edges, shape: tuple[int, ...]) -> Array:
-    """For each row, whether it leads only to its own state."""
+    """Return whether each row leads only to its own state. A bad row is not a sink."""
     is_exit = (alias_pool.shares > 0) & (alias_pool.targets != edges.rows // math.prod(shape[1:-1]))
     exits_before = jnp.pad(prefix_sum(is_exit.astype(np.int32)), (1, 0))
-    return (jnp.diff(gather_clipped(exits_before, alias_pool.starts)) == 0) & (
-        jnp.diff(alias_pool.pool_starts) > 0
-    )
+    has_no_exit = jnp.diff(gather_clipped(exits_before, alias_pool.starts)) == 0
+    is_valid = jnp.diff(alias_pool.pool_starts) > 0
+    return has_no_exit & is_valid
 
 
-def _run_sums(masses: Array, runs: Array, run_count: int) -> Array:
-    """At the first item of each run of equal numbers in `runs`, the run's sum.
+def _pairwise_run_sums(masses: Array, runs: Array, run_count: int) -> Array:
+    """Sum the masses over each run of equal numbers in `runs`, which is sorted.
 
-    The sums are pairwise, because adding a long run one by one in float32 loses its tail.
+    The result has the shape of `masses`. It holds a run's sum at the run's first position, and
+    other positions should not be read. The sums are pairwise, because adding a long run one by one
+    in float32 loses its tail. In each round, every position adds the partial sum that lies `stride`
+    further on in the same run, and the stride doubles.
     """
-    places = lax.iota(np.int32, masses.size)
+    positions = lax.iota(np.int32, masses.size)
 
-    def add_partners(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        sums, reach, _ = state
-        has_partner = (reach < masses.size - places) & (
-            gather_clipped(runs, places + reach) == runs
+    def add_partners(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        sums, stride, _ = carry
+        has_partner = (stride < masses.size - positions) & (
+            gather_clipped(runs, positions + stride) == runs
         )
-        sums += jnp.where(has_partner, gather_clipped(sums, places + reach), 0)
-        return sums, 2 * reach, has_partner.any()
+        sums += jnp.where(has_partner, gather_clipped(sums, positions + stride), 0)
+        return sums, 2 * stride, has_partner.any()
 
-    first = lax.stop_gradient(masses), jnp.int32(1), jnp.bool_(True)
-    first = tree_varying_like(first, runs)
-    sums, _, _ = lax.while_loop(lambda state: state[2], add_partners, first)
-    plain = jax.ops.segment_sum(masses, runs, indices_are_sorted=True, num_segments=run_count)
-    return with_derivatives_of(gather_clipped(plain, runs), sums)
+    start = lax.stop_gradient(masses), jnp.int32(1), jnp.bool_(True)
+    start = tree_varying_like(start, runs)
+    sums, _, _ = lax.while_loop(lambda carry: carry[2], add_partners, start)
+    # A `while_loop` has no reverse-mode derivative, so an ordinary sum supplies the derivatives.
+    ordinary = jax.ops.segment_sum(masses, runs, indices_are_sorted=True, num_segments=run_count)
+    return with_derivatives_of(gather_clipped(ordinary, runs), sums)
 
 
-def sparse_log_probs(alias_pool: SparseAliasPool, rows: Array, targets: Array) -> Array:
-    """The log-probabilities of these steps, by a binary search within each row."""
-    start, end = (
-        gather_clipped(alias_pool.starts, rows),
-        gather_clipped(alias_pool.starts, rows + 1),
-    )
+def sparse_log_probs(alias_pool: SparseAliasPool, rows: Array, successors: Array) -> Array:
+    """Return the log-probability that each row gives its successor, or NaN for a bad row.
 
-    def halve(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+    A binary search finds the row's first entry for the successor. Its probability is its share
+    divided by the row's number of slots.
+    """
+    start = gather_clipped(alias_pool.starts, rows)
+    end = gather_clipped(alias_pool.starts, rows + 1)
+
+    def bisect(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = bounds
         middle = (low + high) >> 1
-        is_before = (gather_clipped(alias_pool.targets, middle) < targets) & (low < high)
+        is_before = (gather_clipped(alias_pool.targets, middle) < successors) & (low < high)
         return jnp.where(is_before, middle + 1, low), jnp.where(is_before, high, middle)
 
-    bounds = tree_varying_like((start, end), alias_pool, targets)
-    low, _ = lax.while_loop(lambda bounds: (bounds[0] < bounds[1]).any(), halve, bounds)
-    share = gather_clipped(alias_pool.shares, low)
-    is_possible = (low < end) & (gather_clipped(alias_pool.targets, low) == targets) & (share > 0)
-    found = jnp.log(jnp.where(is_possible, share, 1) / jnp.maximum(2 * (end - start), 1))
-    is_bad = gather_clipped(alias_pool.pool_starts, rows) == gather_clipped(
-        alias_pool.pool_starts, rows + 1
-    )
-    return jnp.where(is_bad, np.nan, jnp.where(is_possible, found, -np.inf))
+    bounds = tree_varying_like((start, end), alias_pool, successors)
+    entry, _ = lax.while_loop(lambda bounds: (bounds[0] < bounds[1]).any(), bisect, bounds)
+    share = gather_clipped(alias_pool.shares, entry)
+    is_stored = (entry < end) & (gather_clipped(alias_pool.targets, entry) == successors)
+    is_possible = is_stored & (share > 0)
+    log_probs = jnp.log(jnp.where(is_possible, share, 1) / jnp.maximum(2 * (end - start), 1))
+    pool_start = gather_clipped(alias_pool.pool_starts, rows)
+    is_bad = pool_start == gather_clipped(alias_pool.pool_starts, rows + 1)
+    return jnp.where(is_bad, np.nan, jnp.where(is_possible, log_probs, -np.inf))
 
 
 def locate_sparse_fault(edges: Edges, row_shape: tuple[int, ...], fault: Fault) -> str:
+    """Return the part of an error message that names the first empty row or bad entry."""
     rows, row_count = np.asarray(edges.rows), math.prod(row_shape)
     if fault == Fault.ZERO_WEIGHTS:
-        drawable = edges.weights.with_values(
-            np.asarray(edges.weights.values)[:, None]
-        ).count_drawable()
+        one_entry_per_row = edges.weights.with_values(np.asarray(edges.weights.values)[:, None])
+        drawable = one_entry_per_row.count_drawable()
         counts = np.bincount(rows, drawable, row_count)[:row_count]
         return describe_place("in row", first_place(counts.reshape(row_shape) == 0))
     (edge,) = first_place(edges.weights.matches(fault) & (rows < row_count))
-    place = *np.unravel_index(rows[edge], row_shape), edges.targets[edge]
+    place = *np.unravel_index(rows[edge], row_shape), edges.successors[edge]
     return describe_place("at index", tuple(map(int, place)))

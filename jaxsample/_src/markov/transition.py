@@ -1,7 +1,6 @@
-"""One Markov step straight from a matrix, and the reading of states and actions."""
+"""`transition`, which takes one Markov step straight from a matrix that has not been prepared."""
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -24,30 +23,31 @@ from jaxsample._src.markov.matrix_inputs import (
 )
 from jaxsample._src.numerics.philox import Seed, seed_of
 from jaxsample._src.numerics.weights import Weights
+from jaxsample._src.types import ArrayInput
 
 
 def transition(
     key: Array,
-    matrix: Any,
-    states: Any,
-    actions: Any = None,
+    matrix: ArrayInput,
+    states: ArrayInput,
+    actions: ArrayInput | None = None,
     *,
-    where: Any = None,
+    where: ArrayInput | None = None,
     check: Check = True,
 ) -> Array:
     """Draw each state's successor from its row of `matrix`.
 
-    Time and memory are O(matrix + states), also under `vmap`; a few states read only their own
-    rows. Only rows that are drawn from are checked. To step through one matrix many times, build
-    a `MarkovChain`.
+    Time and memory are O(matrix + states), also under `vmap`. With fewer states than rows, only
+    the states' own rows are read. Only rows that are drawn from are checked. To step through one
+    matrix many times, build a `MarkovChain`.
 
     Args:
         key: A PRNG key, typed or raw.
         matrix: `[N, M]` weights, or `[N, A, M]` with `actions`. Rows need no normalising.
         states: Integers below N, of any shape.
         actions: Integers below A, which broadcast against `states`.
-        where: Booleans that do so too. Where it is False, a chain keeps its state, and neither
-            that nor its row is checked.
+        where: Booleans that broadcast to the shape of the result. Where it is False, a chain keeps
+            its state, and neither that state nor its row is checked.
         check: Raise on bad values. Without it, they give `iinfo(int32).max`.
 
     Returns:
@@ -70,21 +70,28 @@ def _transition(
     key: Array, weights: Weights, origin: StateAction, where: Array | None
 ) -> tuple[Array, Report]:
     matrix = lax.stop_gradient(weights.values).reshape(-1, weights.size)
-    rows, inside = origin.row(weights.batch_shape)
-    successors, faults = lane_aware(_draw_rows)(matrix, rows, seed_of(key))
-    of_rows = FromRows(only_where(where, faults), rows, weights.batch_shape)
-    report = report_worst(of_rows, *origin.faults(weights.batch_shape, where))
-    return only_where(where, jnp.where(inside, successors, BAD_INDEX), origin.states), report
+    rows, is_in_range = origin.row(weights.batch_shape)
+    successors, faults = lane_aware(_draw_successors)(matrix, rows, seed_of(key))
+    row_faults = FromRows(only_where(where, faults), rows, weights.batch_shape)
+    report = report_worst(row_faults, *origin.faults(weights.batch_shape, where))
+    return only_where(where, jnp.where(is_in_range, successors, BAD_INDEX), origin.states), report
 
 
-def _draw_rows(lanes: int, matrix: Array, rows: Array, seed: Seed) -> tuple[Array, Array]:
-    """A draw and a fault code for each of `rows`, from whichever is smaller: them or the matrix."""
-    zero = as_word(0)
+def _draw_successors(lanes: int, matrix: Array, rows: Array, seed: Seed) -> tuple[Array, Array]:
+    """Return a successor and a fault code for each of `rows`, which index a 2-D `matrix`.
+
+    `lanes` is the number of `vmap` lanes that share the matrix. If all lanes together make fewer
+    draws than the matrix has rows, trees are built only for the rows that are drawn from. Otherwise
+    they are built once for the whole matrix, so that `matrix[rows]` is never formed.
+    """
+    zero = as_word(0)  # a random counter has two parts, and the draw number needs only one
     count = planned_size(rows.shape)
     if count * lanes < len(matrix):
         trees = build_tree(Weights(gather_clipped(matrix, rows)))
         draws = map_rows(
-            lambda number, tree: draw_by_descent(tree, seed, (number, zero)), rows.shape, trees
+            lambda draw_number, tree: draw_by_descent(tree, seed, (draw_number, zero)),
+            rows.shape,
+            trees,
         )
         return draws, trees.faults()
     tree = build_tree(Weights(matrix))

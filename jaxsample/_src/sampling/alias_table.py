@@ -1,7 +1,6 @@
-"""A prepared table for many draws from the same weights."""
+"""`AliasTable`, which prepares weights once so that each later draw costs O(1)."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,14 +21,16 @@ from jaxsample._src.inputs.arrays import read_indices
 from jaxsample._src.inputs.weights import read_weights
 from jaxsample._src.numerics.philox import Purpose, random_words, seed_of
 from jaxsample._src.numerics.weights import Weights
-from jaxsample._src.types import Shape
+from jaxsample._src.types import ArrayInput, Shape
 
 
 @exportable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class AliasTable:
-    """One or more distributions, prepared for O(1) draws. A frozen pytree of 16 bytes an item.
+    """One or more distributions, prepared so that a draw costs O(1).
+
+    A table is a frozen pytree, and takes 16 bytes for each item.
 
     Examples:
         >>> table = js.AliasTable.build(weights=[1, 0, 3])
@@ -43,7 +44,13 @@ class AliasTable:
     _log_probs: Array
 
     @classmethod
-    def build(cls, *, weights: Any = None, logits: Any = None, check: Check = True) -> "AliasTable":
+    def build(
+        cls,
+        *,
+        weights: ArrayInput | None = None,
+        logits: ArrayInput | None = None,
+        check: Check = True,
+    ) -> "AliasTable":
         """Prepare each row of `[*batch, n]` weights or logits, in O(n), for n up to 2**29.
 
         With `check=False` a bad row draws `iinfo(int32).max` and has NaN log-probabilities.
@@ -55,12 +62,12 @@ class AliasTable:
         """Draw int32 indices of shape `[*sample_shape, *batch]`."""
         return _sample(key, self._urn, read_shape(sample_shape, "sample_shape"))
 
-    def log_prob(self, indices: Any) -> Array:
-        """The log-probabilities of `indices`, which broadcast against the batch shape.
+    def log_prob(self, indices: ArrayInput) -> Array:
+        """Return the log-probabilities of `indices`, which broadcast against the batch shape.
 
         They are differentiable in the weights or logits. An index out of range gives NaN.
         """
-        return _look_up(self._log_probs, read_indices(indices, "indices"))
+        return _log_prob(self._log_probs, read_indices(indices, "indices"))
 
 
 @compiled()
@@ -71,10 +78,10 @@ def _build(weights: Weights) -> tuple[AliasTable, Report]:
 
 @compiled("sample_shape", batch_last=True)
 def _sample(key: Array, alias_pool: AliasPool, sample_shape: tuple[int, ...]) -> Array:
-    seed, draws = seed_of(key), counters(sample_shape)
+    seed, draw_numbers = seed_of(key), counters(sample_shape)
     return map_rows(
-        lambda number, row: materialize(
-            row.draw(random_words(seed, Purpose.ALIAS_POOL, draws, number))
+        lambda row_number, row: materialize(
+            row.draw(random_words(seed, Purpose.ALIAS_POOL, draw_numbers, row_number))
         ),
         alias_pool.pool_size.shape,
         alias_pool,
@@ -83,7 +90,7 @@ def _sample(key: Array, alias_pool: AliasPool, sample_shape: tuple[int, ...]) ->
 
 
 @compiled(batch_last=True)
-def _look_up(log_probs: Array, indices: Array) -> Array:
+def _log_prob(log_probs: Array, indices: Array) -> Array:
     shape = jnp.broadcast_shapes(indices.shape, log_probs.shape[:-1])
     rows = jnp.expand_dims(log_probs, range(len(shape) + 1 - log_probs.ndim))
     found = jnp.take_along_axis(rows, jnp.broadcast_to(indices, shape)[..., None], -1, mode="clip")

@@ -1,7 +1,6 @@
-"""Draws with replacement from weights that are used once."""
+"""`categorical`, which draws with replacement from weights that are used only once."""
 
 import functools
-from typing import Any
 
 from jax import Array, lax
 
@@ -20,17 +19,17 @@ from jaxsample._src.inputs.arrays import read_where
 from jaxsample._src.inputs.weights import read_weights
 from jaxsample._src.numerics.philox import seed_of
 from jaxsample._src.numerics.weights import Weights
-from jaxsample._src.types import Shape
+from jaxsample._src.types import AnyArray, ArrayInput, AxisName, Shape
 
 
 def categorical(
     key: Array,
     *,
-    weights: Any = None,
-    logits: Any = None,
+    weights: ArrayInput | None = None,
+    logits: ArrayInput | None = None,
     sample_shape: Shape = (),
-    where: Any = None,
-    axis_name: Any = None,
+    where: ArrayInput | None = None,
+    axis_name: AxisName | None = None,
     check: Check = True,
 ) -> Array:
     """Draw indices from each row of `weights` or `logits`, with replacement.
@@ -46,9 +45,10 @@ def categorical(
         sample_shape: The shape of the draws from each row.
         where: Booleans that broadcast to `[*batch]`. A row where it is False is not checked, and
             gives 0. The other rows' draws do not depend on it.
-        axis_name: The mesh axis along which the categories are split, so that only totals and
-            candidates travel. It is needed inside `shard_map`, and under `jit` on an automatic
-            mesh; elsewhere it is read from the array. All shards must pass the same key.
+        axis_name: The mesh axis along which the categories are split. Devices then exchange only
+            their totals and their own draws, not their weights. It is needed inside `shard_map`,
+            and under `jit` on an automatic mesh; elsewhere it is read from the array. All shards
+            must pass the same key.
         check: Raise on bad values. Without it, a bad row gives `iinfo(int32).max`.
 
     Returns:
@@ -66,8 +66,17 @@ def categorical(
 
 
 def draw_with_replacement(
-    key: Array, weights: Weights, shape: tuple[int, ...], where: Any = None, axis: Any = None
+    key: Array,
+    weights: Weights,
+    shape: tuple[int, ...],
+    where: AnyArray | None = None,
+    axis: AxisName | None = None,
 ) -> tuple[Array, Report]:
+    """Return `[*shape, *batch]` indices and a report of any bad row.
+
+    `axis` is the mesh axis along which the categories are split. By default it is read from the
+    sharding of the weights. A row where `where` is False gives 0 and is not reported.
+    """
     axis = axis or last_axis_name(weights.values)
     if axis is None:
         return draw_from_whole_rows(key, weights, shape, where)
@@ -78,6 +87,7 @@ def draw_with_replacement(
 def draw_from_whole_rows(
     key: Array, weights: Weights, shape: tuple[int, ...], where: Array | None
 ) -> tuple[Array, Report]:
+    """Like `draw_with_replacement`, for rows that are not split over devices."""
     tree = build_tree(weights)
     indices = draw_from_trees(key, tree, shape)
     return only_where(where, indices), report_worst(only_where(where, tree.faults()))
@@ -85,22 +95,29 @@ def draw_from_whole_rows(
 
 @compiled("shape", "axis", batch_last=True)
 def _draw_from_sharded_rows(
-    key: Array, weights: Weights, shape: tuple[int, ...], where: Array | None, axis: Any
+    key: Array, weights: Weights, shape: tuple[int, ...], where: Array | None, axis: AxisName
 ) -> tuple[Array, Report]:
-    def kernel(key: Array, weights: Weights) -> tuple[Array, Array]:
+    def draw_on_shard(key: Array, weights: Weights) -> tuple[Array, Array]:
         shard = RowShard.of(weights, axis)
         indices = shard.with_replacement(key, functools.partial(draw_from_trees, shape=shape))
         return indices, shard.faults()
 
-    indices, faults = on_each_shard(kernel, key, lax.stop_gradient(weights), axis)
+    indices, faults = on_each_shard(draw_on_shard, key, lax.stop_gradient(weights), axis)
     return only_where(where, indices), report_worst(only_where(where, faults))
 
 
 def draw_from_trees(key: Array, tree: WeightTree, shape: tuple[int, ...]) -> Array:
-    seed, draws = seed_of(key), counters(shape)
+    """Draw `[*shape, *batch]` indices from `tree`, which holds one tree for each row.
+
+    A few draws descend from the root. If there are enough draws to repay building an alias pool,
+    the pool chooses among the nodes at some height, and the descents start from those.
+    """
+    seed, draw_numbers = seed_of(key), counters(shape)
     height = cheapest_pool_height(tree.weights, planned_size(shape + tree.row_max.shape))
     return map_rows(
-        lambda number, row: draw_by_pool_and_descent(row, seed, (draws, number), (), height),
+        lambda row_number, row: draw_by_pool_and_descent(
+            row, seed, (draw_numbers, row_number), (), height
+        ),
         tree.row_max.shape,
         tree,
         out_axis=len(shape),

@@ -1,7 +1,6 @@
-"""`jax.random.choice`, exactly."""
+"""`choice`, which takes the arguments of `jax.random.choice` and draws with exact probabilities."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,24 +27,24 @@ from jaxsample._src.sampling.permutation import (
     size_faults,
 )
 from jaxsample._src.sampling.weighted_draws import draw_weighted
-from jaxsample._src.types import AnyArray, Shape
+from jaxsample._src.types import AnyArray, ArrayInput, Shape
 
 
 def choice(
     key: Array,
-    a: Any,
+    a: ArrayInput,
     shape: Shape = (),
     replace: bool = True,
-    p: Any = None,
+    p: ArrayInput | None = None,
     axis: int = 0,
     *,
     check: Check = True,
 ) -> Array:
     """Draw from `range(a)`, or from the array `a` along `axis`.
 
-    Without `p`, k draws cost O(k), with or without replacement. With `p` and no replacement
-    they come in the order of successive draws (Efraimidis and Spirakis, 2006), and asking for
-    more items than have non-zero weight is an error.
+    Without `p`, k draws cost O(k), with or without replacement. With `p` and no replacement, the
+    items come in the order in which successive draws would give them (Efraimidis and Spirakis,
+    2006), and asking for more items than have non-zero weight is an error.
 
     Args:
         key: A PRNG key, typed or raw.
@@ -63,21 +62,21 @@ def choice(
         Array([1, 3], dtype=int32)
     """
     shape, replace = read_shape(shape, "shape"), read_flag(replace, "replace")
-    items = a if is_symbolic(a) else read_array(a)
-    if is_symbolic(a) or not items.ndim:
+    items = None if is_symbolic(a) else read_array(a)
+    if items is None or not items.ndim:
         if p is None:
-            return _unweighted(key, read_size(a, "a", shape), shape, replace, check)
+            return _unweighted_indices(key, read_size(a, "a", shape), shape, replace, check)
         if isinstance(a, jax.core.Tracer):
             raise TypeError("with p, pass a=len(p), and give unused items a weight of zero")
-        return _weighted(key, read_count(a, "a"), shape, replace, p, check)
+        return _weighted_indices(key, read_count(a, "a"), shape, replace, p, check)
     axis = normalize_axis_index(axis, items.ndim)
     items, size = read_items(items, "a", axis)
     if p is None:
-        return take(items, _unweighted(key, size, shape, replace, check), axis)
-    return take(items, _weighted(key, size, shape, replace, p, check), axis)
+        return take(items, _unweighted_indices(key, size, shape, replace, check), axis)
+    return take(items, _weighted_indices(key, size, shape, replace, p, check), axis)
 
 
-def _require_enough(size: int, shape: tuple[int, ...], replace: bool) -> None:
+def _require_large_enough_population(size: int, shape: tuple[int, ...], replace: bool) -> None:
     count = math.prod(shape)
     if count != 0 and not size:
         raise ValueError("cannot draw from an empty population")
@@ -85,30 +84,38 @@ def _require_enough(size: int, shape: tuple[int, ...], replace: bool) -> None:
         require_enough_items(count, size)
 
 
-def _unweighted(
+def _unweighted_indices(
     key: Array, size: int | AnyArray, shape: tuple[int, ...], replace: bool, check: Check
 ) -> Array:
-    draw = _uniform if replace else prefix_for_traced_size
+    """Draw uniformly from `range(size)`, where `size` comes from `read_size` or `read_items`.
+
+    Draws without replacement are the first entries of a random permutation.
+    """
+    draw_for_traced_size = _uniform_with_replacement if replace else prefix_for_traced_size
+    # A traced or symbolic size can be checked only when the program runs.
     if isinstance(size, Array) or is_symbolic(size, *shape):
-        return enforce("choice", draw(key, jnp.asarray(size), shape), check)
-    _require_enough(int(size), shape, replace)
+        return enforce("choice", draw_for_traced_size(key, jnp.asarray(size), shape), check)
+    _require_large_enough_population(int(size), shape, replace)
     if isinstance(size, int) and not replace:
         return permutation_prefix(key, size, shape)
-    return draw(key, np.int32(size), shape)[0]
+    return draw_for_traced_size(key, np.int32(size), shape)[0]
 
 
-def _weighted(
-    key: Array, size: int, shape: tuple[int, ...], replace: bool, p: Any, check: Check
+def _weighted_indices(
+    key: Array, size: int, shape: tuple[int, ...], replace: bool, p: ArrayInput, check: Check
 ) -> Array:
-    _require_enough(size, shape, replace)
+    _require_large_enough_population(size, shape, replace)
     if (weights := read_array(p)).shape != (size,):
         raise ValueError(f"p must have shape ({size},), got {weights.shape}")
     return draw_weighted("choice", key, weights, shape, replace, check)
 
 
 @compiled("shape")
-def _uniform(key: Array, size: Array, shape: tuple[int, ...]) -> tuple[Array, Report]:
-    faults = size_faults(size, int(0 not in shape))
+def _uniform_with_replacement(
+    key: Array, size: Array, shape: tuple[int, ...]
+) -> tuple[Array, Report]:
+    items_needed = int(0 not in shape)  # one item is enough, and an empty draw needs none
+    faults = size_faults(size, items_needed)
     high, low, _, _ = random_words(seed_of(key), Purpose.UNIFORM, counters(shape))
     indices = scale_fraction(high, low, size)[0].astype(np.int32)
     return materialize(jnp.where(faults == 0, indices, BAD_INDEX)), report_worst(faults)

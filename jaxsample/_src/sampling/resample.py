@@ -1,6 +1,18 @@
-"""Resampling for particle filters and low-variance batches."""
+"""Systematic, stratified, residual and multinomial resampling, as particle filters use them.
 
-from typing import Any
+Lay the items along the interval [0, n), each with a length of `n * p_i`. Stratified resampling puts
+one uniform point in each stratum [j, j + 1), and takes the item under each point. Systematic
+resampling does the same with one offset for all strata. Residual resampling takes `floor(n * p_i)`
+copies of each item, and draws the rest in proportion to the fractions that are left. Multinomial
+resampling is n independent draws.
+
+Prefix sums in float32 would lose light items. So each row's masses (its weights, rescaled) become
+64-bit integers with a total of about 2**61 to 2**62, and their prefix sums are exact. Positions in
+[0, n) are computed in fixed point, to within n * 2**-58.
+
+The cost is O(n + items) for each row. No point is searched for: each item computes where its run of
+copies ends in the result, and one more prefix sum expands the runs into indices.
+"""
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,6 +34,7 @@ from jaxsample._src.numerics.uint64 import Wide
 from jaxsample._src.numerics.variates import fraction_as_float, scale_fraction
 from jaxsample._src.numerics.weights import Weights, is_valid_total
 from jaxsample._src.sampling.categorical import draw_from_whole_rows
+from jaxsample._src.types import ArrayInput
 
 _SCHEMES = "systematic", "stratified", "residual", "multinomial"
 
@@ -30,15 +43,16 @@ def resample(
     key: Array,
     n: int,
     *,
-    weights: Any = None,
-    logits: Any = None,
+    weights: ArrayInput | None = None,
+    logits: ArrayInput | None = None,
     scheme: str = "systematic",
     check: Check = True,
 ) -> Array:
-    """Draw n indices from each row, of which item i is expected to get `n * p_i`.
+    """Draw n indices from each row, so that item i appears `n * p_i` times on average.
 
-    Time is O(n + items). The sums are 64-bit integers, so the schemes' guarantees hold for any n,
-    for the weights as given if they are NumPy float64, and otherwise as rounded to float32.
+    Time is O(n + items). The sums are 64-bit integers, so the schemes' guarantees hold for any n.
+    They hold for the weights as given if those are NumPy float64, and otherwise for the weights as
+    rounded to float32.
 
     Args:
         key: A PRNG key, typed or raw.
@@ -68,56 +82,74 @@ def resample(
 def _resample(
     key: Array, weights: Weights, masses: Wide | None, n: int, scheme: str
 ) -> tuple[Array, Report]:
+    """Resample each row. `masses` is given only if 64-bit input became integers on the host."""
     if scheme == "multinomial":
-        indices, fault = draw_from_whole_rows(key, weights, (n,), None)
-        return jnp.moveaxis(indices, 0, -1), fault
+        indices, report = draw_from_whole_rows(key, weights, (n,), None)
+        return jnp.moveaxis(indices, 0, -1), report
 
-    def resample_row(number: Array, tree: WeightTree, masses: Wide | None) -> Array:
-        seed = derive_seed(seed_of(key), Purpose.ROW, number)
-        masses = masses or _as_integers(tree)
+    def resample_row(row_number: Array, tree: WeightTree, masses: Wide | None) -> Array:
+        seed = derive_seed(seed_of(key), Purpose.ROW, row_number)
+        masses = masses or _integer_masses(tree)
+        # These are 64-bit prefix sums. Where the sum of the low words wraps around, it is less than
+        # the word just added, and that comparison gives the carry into the high word.
         low = prefix_sum(masses.low)
         sums = Wide(prefix_sum(masses.high + (low < masses.low)), low)
         if scheme == "residual":
-            indices = _residual(seed, masses, sums, n)
+            indices = _resample_residual(seed, masses, sums, n)
         else:
-            indices = _in_strata(seed, sums, n, share_offset=scheme == "systematic")
+            indices = _resample_stratified(seed, sums, n, is_systematic=scheme == "systematic")
         return jnp.where(is_valid_total(tree.total), indices, BAD_INDEX)
 
     tree = build_tree(weights)
     return map_rows(resample_row, weights.batch_shape, tree, masses), report_worst(tree.faults())
 
 
-def _as_integers(tree: WeightTree) -> Wide:
-    """The masses, scaled by a power of two to a total just below 2**62."""
+def _integer_masses(tree: WeightTree) -> Wide:
+    """Return one row's masses as integers, scaled by a power of two to total 2**61 to 2**62."""
     _, exponent = Weights(tree.total).split()
     return uint64.from_float(tree.weights.mass(tree.row_max) * power_of_two(61 - exponent))
 
 
-def _times_n(parts: Wide, sums: Wide, n: int, round_up: bool = False) -> tuple[Array, Array, Array]:
-    """`n * parts / total`, as a whole number and two fraction words, to within n * 2**-58."""
+def _expected_counts(
+    masses: Wide, sums: Wide, n: int, round_up: bool = False
+) -> tuple[Array, Array, Array]:
+    """Return `n * masses / total` to within n * 2**-58, where `total` is the last of `sums`.
+
+    The result is the whole part, and then the high and the low 32 bits of the fraction. With
+    `round_up`, it is raised slightly, so that rounding cannot turn a count of 3 into 2.99.
+    """
     total = Wide(sums.high[-1], sums.low[-1])
     shift = 64 - uint64.bit_length(total)
-    # With its top bit set, the total has a reciprocal that fills 64 bits.
-    share = uint64.multiply_high(
-        uint64.shift_left(parts, shift), uint64.reciprocal(uint64.shift_left(total, shift))
+    # Both sides are shifted until the total's top bit is set, so that its reciprocal fills 64 bits.
+    # The product is `masses / total` in units of 2**-63.
+    ratio = uint64.multiply_high(
+        uint64.shift_left(masses, shift), uint64.reciprocal(uint64.shift_left(total, shift))
     )
-    if round_up:  # by float64's own error, so that a share of 3 does not become 2.99
-        share = uint64.add(share, uint64.from_word((share.high >> 18) + 4))
-    return scale_fraction(*share, 2 * n)
+    if round_up:
+        # `high >> 18` is 2**-50 of the ratio, which covers the rounding error of float64 weights.
+        # The 4 units allow for the arithmetic above, which rounds down.
+        ratio = uint64.add(ratio, uint64.from_word((ratio.high >> 18) + 4))
+    return scale_fraction(*ratio, 2 * n)  # doubled, as this reads the ratio in units of 2**-64
 
 
-def _in_strata(seed: Seed, sums: Wide, n: int, share_offset: bool) -> Array:
-    """One point in each of n strata. An item's run ends at the number of points below its sum."""
-    stratum, *fraction = _times_n(sums, sums, n)
-    point = random_words(seed, Purpose.STRATUM, 0 if share_offset else stratum)[:2]
-    ends = stratum + uint64.less(Wide(*point), Wide(*fraction))
-    is_last = (sums.high == sums.high[-1]) & (sums.low == sums.low[-1])
-    return expand_runs(materialize(jnp.where(is_last, n, ends.astype(np.int32))), n)
+def _resample_stratified(seed: Seed, sums: Wide, n: int, is_systematic: bool) -> Array:
+    """Return the items under n points, one in each stratum, given the prefix sums of the masses."""
+    # An item's run of copies ends at the number of points below its prefix sum. Those are one for
+    # each earlier stratum, and perhaps the point of the stratum in which the sum lies.
+    stratum, *fraction = _expected_counts(sums, sums, n)
+    offset = random_words(seed, Purpose.STRATUM, 0 if is_systematic else stratum)[:2]
+    ends = stratum + uint64.less(Wide(*offset), Wide(*fraction))
+    # The last item with any mass must end at n exactly, although its position was rounded down.
+    reaches_total = (sums.high == sums.high[-1]) & (sums.low == sums.low[-1])
+    return expand_runs(materialize(jnp.where(reaches_total, n, ends.astype(np.int32))), n)
 
 
-def _residual(seed: Seed, masses: Wide, sums: Wide, n: int) -> Array:
-    copies, *fraction = _times_n(masses, sums, n, round_up=True)
+def _resample_residual(seed: Seed, masses: Wide, sums: Wide, n: int) -> Array:
+    """Return `floor(n * p_i)` copies of each item, followed by draws from the remainders."""
+    copies, *fraction = _expected_counts(masses, sums, n, round_up=True)
     ends = prefix_sum(copies.astype(np.int32))
+    # Rounding up gives even a zero mass a tiny remainder, which must not be drawn.
     remainders = jnp.where((masses.high | masses.low) > 0, fraction_as_float(*fraction), 0)
+    # The number of draws needed is traced, so n are made, and the copies replace the first ones.
     drawn, _ = draw_from_whole_rows(jnp.stack(seed), Weights(materialize(remainders)), (n,), None)
     return jnp.where(lax.iota(np.int32, n) < ends[-1], expand_runs(ends, n), drawn)

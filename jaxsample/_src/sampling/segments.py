@@ -1,12 +1,25 @@
-"""Windows of episodes, for world models and sequence RL."""
+"""Drawing fixed-length windows from episodes, for world models and sequence RL.
+
+A window is drawn in two stages. The first chooses an episode by descending a tree of sums over the
+episodes' weights. The second chooses the window's start from a uniform step of that episode and a
+uniform offset, as the mode says. `gather_segments` then cuts the windows out of the data.
+
+The episode is as exact as any draw from `algorithms.tree_descent`. The step and the offset each
+come from 64 random bits, so they are uniform to within 2**-64.
+
+Each call builds the tree in O(episodes). A window then costs O(log episodes) to draw, and O(window)
+to mask or to gather.
+"""
 
 import functools
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxsample._src.algorithms.tree_descent import WeightTree, build_tree, draw_by_descent
 from jaxsample._src.backend import tuning
@@ -25,6 +38,7 @@ from jaxsample._src.numerics.philox import Purpose, Seed, random_words, seed_of
 from jaxsample._src.numerics.uint64 import Wide
 from jaxsample._src.numerics.variates import scale_fraction
 from jaxsample._src.numerics.weights import Weights
+from jaxsample._src.types import AnyArray, ArrayInput
 
 _MODES = "overhang", "overhang_start", "inside"
 _MAX_LENGTH = 2**30
@@ -49,34 +63,35 @@ class Segments(NamedTuple):
 
 def sample_segments(
     key: Array,
-    lengths: Any,
+    lengths: ArrayInput,
     batch_size: int,
     window: int,
     *,
     mode: str = "overhang",
-    weights: Any = None,
-    buckets: Any = None,
+    weights: ArrayInput | None = None,
+    buckets: ArrayInput | None = None,
     check: Check = True,
 ) -> Segments:
     """Draw `batch_size` windows of `window` steps from episodes of the given lengths.
 
     By default episodes are drawn in proportion to their length. Empty ones are never drawn, so
-    `lengths` may be a buffer with room to grow, which compiles once.
+    `lengths` may be a fixed-size buffer with zeros in its unused slots, which compiles only once.
 
     Args:
         key: A PRNG key, typed or raw.
-        lengths: The steps in each episode, oldest episode first; each below 2**30.
+        lengths: The number of steps in each episode, oldest first. Each must be below 2**30.
         batch_size: How many windows to draw.
-        window: The steps in a window.
+        window: The number of steps in a window.
         mode: The first two modes draw a step t of the episode and an offset o below `window`.
             "overhang" starts at `t - o`, and may reach past both ends. "overhang_start" stops at
             `min(length, t + 1 + o)`, which makes the last window more likely than the others.
             "inside" draws only whole windows, by default all equally likely.
         weights: A weight for each episode, in place of its length.
-        buckets: Weights for equal groups of episodes, oldest first. The remainder joins the last
-            group, and a group's weight is spread evenly over its drawable episodes. Empty
-            episodes at the end do not count. With fewer episodes than buckets, length decides.
-        check: Raise on bad values. Without it, they give the episode `iinfo(int32).max`.
+        buckets: Weights for equal-sized groups of episodes, oldest first. Episodes that are left
+            over join the last group, and empty episodes at the end of `lengths` are not counted.
+            A group's weight is spread evenly over those of its episodes that can be drawn. With
+            fewer episodes than buckets, episodes are drawn by length.
+        check: Raise on bad values. Without it, every `episode` is then `iinfo(int32).max`.
 
     Examples:
         >>> segments = js.sample_segments(jax.random.key(0), [0, 3, 2], 2, 3, mode="inside")
@@ -91,20 +106,20 @@ def sample_segments(
 
 def gather_segments(
     data: Any,
-    lengths: Any,
+    lengths: ArrayInput,
     segments: Segments,
     *,
-    starts: Any = None,
-    fill: Any = 0,
+    starts: ArrayInput | None = None,
+    fill: ArrayLike = 0,
     check: Check = True,
 ) -> Any:
     """Cut `[batch, window, ...]` windows from a pytree of `[steps, ...]` arrays.
 
     Args:
         data: Arrays that hold the episodes.
-        lengths: The steps in each episode.
+        lengths: The number of steps in each episode.
         segments: The windows to cut.
-        starts: For a ring buffer, the place of each episode's first step. An episode that reaches
+        starts: For a ring buffer, the index of each episode's first step. An episode that reaches
             the end of the arrays goes on at their beginning. By default, episodes lie end to end.
         fill: The value for steps outside an episode.
         check: Raise if the segments do not fit `lengths`, or the episodes do not fit the data.
@@ -125,6 +140,8 @@ def gather_segments(
 
 
 class WindowSpec(NamedTuple):
+    """The static arguments of `sample_segments`: the length of a window, and the mode."""
+
     window: int
     mode: str
 
@@ -135,56 +152,73 @@ class WindowSpec(NamedTuple):
         return cls(read_count(window, "window", 1, _MAX_LENGTH), mode)
 
     @property
-    def shortest(self) -> int:
-        """The shortest episode that can be drawn."""
+    def min_length(self) -> int:
+        """The length of the shortest episode that can be drawn."""
         return self.window if self.mode == "inside" else 1
 
 
 class Episodes(NamedTuple):
-    lengths: Any
+    """The episodes' lengths, and at most one of the two ways to weight them."""
+
+    lengths: Any  # int32; it may be a NumPy array until it enters a compiled function
     weights: Weights | None
     buckets: Weights | None
 
     def locate(self, fault: Fault) -> str:
+        """Return the part of an error message that says where `fault` lies."""
         if fault == Fault.LENGTH_RANGE:
             return locate_index(self.lengths, _MAX_LENGTH)
         given = self.weights or self.buckets
         return "" if fault == Fault.NO_WINDOW or given is None else given.locate(fault)
 
 
-def read_episodes(lengths: Any, weights: Any, buckets: Any, spec: WindowSpec) -> Episodes:
+def read_episodes(
+    lengths: ArrayInput, weights: ArrayInput | None, buckets: ArrayInput | None, spec: WindowSpec
+) -> Episodes:
+    """Read the arguments that describe the episodes.
+
+    Arrays on the host are padded with empty episodes to a power of two, so that a growing list
+    compiles again only when it has doubled.
+    """
     if weights is not None and buckets is not None:
         raise TypeError("pass weights= or buckets=, not both")
     lengths = read_indices(lengths, "lengths")
     weights = None if weights is None else read_reals(weights, "weights")
     require_one_weight_each(lengths, weights)
+    # Weights on the host are filtered by length below, and an empty array must be padded.
     needs_host = isinstance(weights, np.ndarray) or not lengths.size
     if needs_host and not isinstance(lengths, jax.core.Tracer):
         lengths = np.asarray(lengths)
     if isinstance(lengths, np.ndarray) and not isinstance(weights, Array):
-        # Room to grow, so that a longer list compiles again only when it has doubled.
-        padding = (
-            0,
-            max(tuning.MIN_EPISODE_CAPACITY, 1 << (len(lengths) - 1).bit_length()) - len(lengths),
-        )
+        capacity = max(tuning.MIN_EPISODE_CAPACITY, 1 << (len(lengths) - 1).bit_length())
+        padding = 0, capacity - len(lengths)
         lengths = np.pad(lengths, padding)
-        if weights is not None:  # dropped before narrowing, lest they set the scale
-            weights = _without_short(np, np.pad(weights, padding), lengths, spec)
-    if buckets is not None and np.ndim(buckets := read_array(buckets)) != 1:
+        if weights is not None:
+            # This must come before the weights are narrowed to float32. Otherwise a huge weight
+            # on an episode that cannot be drawn would set the scale, and the rest could underflow.
+            weights = _zero_short_episodes(np, np.pad(weights, padding), lengths, spec)
+    buckets = None if buckets is None else read_array(buckets)
+    if buckets is not None and buckets.ndim != 1:
         raise ValueError(f"buckets must be a vector, got shape {buckets.shape}")
     return Episodes(lengths, *(x if x is None else read_weights(x) for x in (weights, buckets)))
 
 
-def require_one_weight_each(lengths: Any, weights: Any) -> None:
+def require_one_weight_each(lengths: AnyArray, weights: AnyArray | None) -> None:
+    """Raise unless `lengths` is a vector and `weights`, if given, has the same shape."""
     if lengths.ndim != 1:
         raise ValueError(f"lengths must be a vector, got shape {lengths.shape}")
     if weights is not None and weights.shape != lengths.shape:
         raise ValueError(f"weights must have shape {lengths.shape}, got {weights.shape}")
 
 
-def _without_short(xp: Any, weights: Any, lengths: Any, spec: WindowSpec) -> Any:
-    """Bad weights stay, to be reported."""
-    return xp.where((lengths < spec.shortest) & (weights >= 0) & xp.isfinite(weights), 0, weights)
+def _zero_short_episodes(
+    xp: ModuleType, weights: AnyArray, lengths: AnyArray, spec: WindowSpec
+) -> AnyArray:
+    """Set the weights of episodes that are too short to draw to zero. `xp` is `np` or `jnp`.
+
+    Negative, infinite and NaN weights are kept, so that they are still reported.
+    """
+    return xp.where((lengths < spec.min_length) & (weights >= 0) & xp.isfinite(weights), 0, weights)
 
 
 @compiled("batch_size", "spec")
@@ -201,41 +235,54 @@ def _sample(
 
 
 def weigh_episodes(episodes: Episodes, spec: WindowSpec) -> tuple[WeightTree, Report]:
-    """A tree over the episodes, and what is wrong with them."""
+    """Return a tree of the episodes' weights, and a report of any bad length or weight."""
     lengths, weights, buckets = lax.stop_gradient(episodes)
-    spans = jnp.maximum(lengths - (spec.shortest - 1), 0)
-    # A bad length is given a negative weight, which saves a pass to look for one.
-    tree = build_tree(Weights(jnp.where(in_range(lengths, _MAX_LENGTH), spans, -1)))
+    # The default weight is the number of steps that `draw_windows` can choose in an episode.
+    step_counts = jnp.maximum(lengths - (spec.min_length - 1), 0)
+    # A bad length gets a negative weight, whose mass is -inf. The total then reveals it, so no
+    # separate reduction over the lengths is needed.
+    tree = build_tree(Weights(jnp.where(in_range(lengths, _MAX_LENGTH), step_counts, -1)))
     faults = [fault_where(tree.total < 0, Fault.LENGTH_RANGE)]
     if weights is not None:
-        tree = build_tree(Weights(_without_short(jnp, weights.values, lengths, spec)))
+        tree = build_tree(Weights(_zero_short_episodes(jnp, weights.values, lengths, spec)))
     elif buckets is not None:
-        groups = build_tree(buckets)
-        tree = build_tree(Weights(_by_recency(lengths, buckets.mass(groups.row_max), spec, spans)))
-        faults.append(groups.faults())
+        bucket_tree = build_tree(buckets)
+        bucket_masses = buckets.mass(bucket_tree.row_max)
+        tree = build_tree(Weights(_weights_from_buckets(lengths, bucket_masses, spec, step_counts)))
+        faults.append(bucket_tree.faults())
     return tree, report_worst(fault_where(tree.total == 0, Fault.NO_WINDOW, tree.faults()), *faults)
 
 
-def _by_recency(lengths: Array, buckets: Array, spec: WindowSpec, otherwise: Array) -> Array:
-    numbers = lax.iota(np.int32, lengths.size)
-    group_size = jnp.where(lengths > 0, numbers + 1, 0).max() // buckets.size
-    groups = jnp.minimum(numbers // jnp.maximum(group_size, 1), buckets.size - 1)
-    drawable = lengths >= spec.shortest
-    members = jax.ops.segment_sum(drawable.astype(np.int32), groups, buckets.size)
-    masses = jnp.where(
-        drawable, gather_clipped(buckets / jnp.maximum(members, 1).astype(np.float32), groups), 0
-    )
-    return jnp.where(group_size > 0, masses, otherwise.astype(np.float32))
+def _weights_from_buckets(
+    lengths: Array, buckets: Array, spec: WindowSpec, fallback: Array
+) -> Array:
+    """Spread each bucket's mass evenly over the drawable episodes of its group.
+
+    With fewer episodes than buckets, the result is the weights `fallback`.
+    """
+    episodes = lax.iota(np.int32, lengths.size)
+    episode_count = jnp.where(lengths > 0, episodes + 1, 0).max()  # up to the last non-empty one
+    group_size = episode_count // buckets.size
+    groups = jnp.minimum(episodes // jnp.maximum(group_size, 1), buckets.size - 1)
+    drawable = lengths >= spec.min_length
+    drawable_counts = jax.ops.segment_sum(drawable.astype(np.int32), groups, buckets.size)
+    mass_per_episode = buckets / jnp.maximum(drawable_counts, 1).astype(np.float32)
+    masses = jnp.where(drawable, gather_clipped(mass_per_episode, groups), 0)
+    return jnp.where(group_size > 0, masses, fallback.astype(np.float32))
 
 
 def draw_windows(
     seed: Seed, tree: WeightTree, lengths: Array, position: Wide, spec: WindowSpec
 ) -> tuple[Array, Array]:
-    """An episode and a start for each position."""
+    """Return an episode, and the start of a window in it, for each 64-bit `position`.
+
+    A position is the window's number in the sequence of draws. It addresses the random words, so
+    a window does not depend on which others are drawn with it.
+    """
     episode = draw_by_descent(tree, seed, position)
     length = gather_clipped(lengths, episode)
     words = random_words(seed, Purpose.WINDOW, *position)
-    step = scale_fraction(words[0], words[1], length - (spec.shortest - 1))[0].astype(np.int32)
+    step = scale_fraction(words[0], words[1], length - (spec.min_length - 1))[0].astype(np.int32)
     offset = scale_fraction(words[2], words[3], spec.window)[0].astype(np.int32)
     starts = {
         "overhang": step - offset,
@@ -247,25 +294,27 @@ def draw_windows(
 
 @compiled()
 def _gather(
-    data: Any, lengths: Array, starts: Array | None, segments: Segments, fill: Any
+    data: Any, lengths: Array, starts: Array | None, segments: Segments, fill: ArrayLike
 ) -> tuple[Any, Report]:
-    held = functools.reduce(jax.core.min_dim, (leaf.shape[0] for leaf in jax.tree.leaves(data)))
+    """Cut the windows from `data`, and report whether the arguments contradict each other."""
+    capacity = functools.reduce(jax.core.min_dim, (leaf.shape[0] for leaf in jax.tree.leaves(data)))
     offsets = segments.start[:, None] + lax.iota(np.int32, segments.mask.shape[-1])
     length = gather_clipped(lengths, segments.episode)[:, None]
     mismatches = [~in_range(segments.episode, lengths.size), segments.mask & (offsets >= length)]
     if starts is None:
         ends = prefix_sum(lengths)
         steps = gather_clipped(ends - lengths, segments.episode)[:, None] + offsets
-        mismatches += ~in_range(ends, held + 1), lengths < 0
-    else:  # only the episodes that were drawn count, as a ring's unused slots may hold anything
-        first = gather_clipped(starts, segments.episode)[:, None]
-        before_the_end = held - first
-        steps = jnp.where(offsets < before_the_end, first + offsets, offsets - before_the_end)
-        mismatches += ~in_range(first, held), length > held
+        mismatches += ~in_range(ends, capacity + 1), lengths < 0
+    else:
+        episode_start = gather_clipped(starts, segments.episode)[:, None]
+        until_wrap = capacity - episode_start
+        steps = jnp.where(offsets < until_wrap, episode_start + offsets, offsets - until_wrap)
+        # Only the episodes that were drawn are checked, as a ring's unused slots may hold anything.
+        mismatches += ~in_range(episode_start, capacity), length > capacity
 
-    def cut(leaf: Array) -> Array:
+    def cut_windows(leaf: Array) -> Array:
         mask = jnp.expand_dims(segments.mask, range(2, leaf.ndim + 1))
         return jnp.where(mask, gather_clipped(leaf, steps), jnp.asarray(fill, leaf.dtype))
 
     faults = [fault_where(bad, Fault.MISMATCHED_DATA) for bad in mismatches]
-    return jax.tree.map(cut, data), report_worst(*faults, preposition="")
+    return jax.tree.map(cut_windows, data), report_worst(*faults, preposition="")

@@ -1,4 +1,8 @@
-"""Samples that carry their log-probabilities, for the estimators."""
+"""Samples that carry their log-probabilities, which the gradient estimators need.
+
+The fields of `Subset`, `Beam` and `Draws` are typed `Any` because `torch_compat` fills the same
+classes with tensors.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -26,6 +30,7 @@ from jaxsample._src.inputs.weights import read_weights
 from jaxsample._src.numerics.philox import seed_of
 from jaxsample._src.numerics.weights import Weights
 from jaxsample._src.sampling.categorical import draw_from_trees
+from jaxsample._src.types import ArrayInput, AxisName
 
 
 @exportable
@@ -35,9 +40,11 @@ class Subset(NamedTuple):
     Attributes:
         values: `[*batch, k]` indices, or `[*batch, k, length]` sequences.
         log_probs: `[*batch, k]`, normalised and differentiable; -inf where masked.
-        mask: False for slots past the support, whose values repeat the first.
-        log_rest: `[*batch]`, the log of the probability that was not drawn.
-        threshold: `[*batch]`, the largest Gumbel score that was not drawn.
+        mask: False for the slots that are left when fewer than k values can be drawn. Those slots
+            repeat the first value.
+        log_rest: `[*batch]`, the log of the total probability of the values that were not drawn.
+        threshold: `[*batch]`, the largest Gumbel score (log-probability plus Gumbel noise) among
+            the values that were not drawn.
     """
 
     values: Any
@@ -49,7 +56,7 @@ class Subset(NamedTuple):
 
 @exportable
 class Beam(NamedTuple):
-    """k distinct values that were chosen, not drawn. The fields are as in `Subset`."""
+    """k distinct values that were chosen without randomness. The fields are as in `Subset`."""
 
     values: Any
     log_probs: Any
@@ -69,10 +76,10 @@ def without_replacement(
     key: Array,
     k: int,
     *,
-    weights: Any = None,
-    logits: Any = None,
+    weights: ArrayInput | None = None,
+    logits: ArrayInput | None = None,
     allow_short: bool = False,
-    axis_name: Any = None,
+    axis_name: AxisName | None = None,
     check: Check = True,
 ) -> Subset:
     """Draw k distinct items from each row, in order (the Gumbel top-k trick).
@@ -102,16 +109,26 @@ def without_replacement(
 
 
 def with_replacement(
-    key: Array, k: int, *, weights: Any = None, logits: Any = None, check: Check = True
+    key: Array,
+    k: int,
+    *,
+    weights: ArrayInput | None = None,
+    logits: ArrayInput | None = None,
+    check: Check = True,
 ) -> Draws:
-    """k independent draws from each row, with their log-probabilities, for `leave_one_out`."""
+    """Make k independent draws from each row, with their log-probabilities.
+
+    The result is what `estimators.leave_one_out` takes.
+    """
     rows = read_weights(weights, logits)
     outcome = _with_replacement(key, rows, read_count(k, "k", 1, MAX_DRAWS))
     return enforce("with_replacement", outcome, check, rows.locate)
 
 
-def whole_support(*, weights: Any = None, logits: Any = None, check: Check = True) -> Beam:
-    """Every item of each row in turn, with zero weights masked, for `estimators.exact`."""
+def whole_support(
+    *, weights: ArrayInput | None = None, logits: ArrayInput | None = None, check: Check = True
+) -> Beam:
+    """List every item of each row in order, with zero weights masked, for `estimators.exact`."""
     rows = read_weights(weights, logits, keeps_tiny=True)
     return enforce("whole_support", _whole_support(rows), check, rows.locate)
 
@@ -123,6 +140,10 @@ def _with_replacement(key: Array, weights: Weights, k: int) -> tuple[Draws, Repo
 
 
 def draw_with_log_probs(key: Array, weights: Weights, tree: WeightTree, k: int) -> Draws:
+    """Make `[*batch, k]` independent draws from `tree`, which must be built from `weights`.
+
+    A tree carries no gradient, so the log-probabilities are differentiated through `weights`.
+    """
     indices = jnp.moveaxis(draw_from_trees(key, tree, (k,)), 0, -1)
     return Draws(indices, tree.log_probs(weights, indices))
 
@@ -131,56 +152,68 @@ def draw_with_log_probs(key: Array, weights: Weights, tree: WeightTree, k: int) 
 def _whole_support(weights: Weights) -> tuple[Beam, Report]:
     tree = build_tree(weights)
     indices = jnp.broadcast_to(lax.iota(np.int32, weights.size), weights.values.shape)
+    # The mask is read from the logarithms, because the mass of a tiny weight may underflow to zero.
     mask = weights.log_mass(tree.row_max[..., None])[0] != -np.inf
     log_probs = jnp.where(mask, tree.log_probs(weights), -np.inf)
     support = Beam(_fill_masked(indices, mask), log_probs, mask, jnp.full_like(tree.total, -np.inf))
-    return _mark_bad(support, tree.faults()), report_worst(tree.faults())
+    return _mark_bad_rows(support, tree.faults()), report_worst(tree.faults())
 
 
 @compiled("k", "allow_short", "axis")
 def _without_replacement(
-    key: Array, weights: Weights, k: int, allow_short: bool, axis: Any
+    key: Array, weights: Weights, k: int, allow_short: bool, axis: AxisName | None
 ) -> tuple[Subset, Report]:
-    def whole_rows(key: Array, weights: Weights) -> tuple[Subset, Report]:
+    """Draw a `Subset` by Gumbel top-k. `axis` is the mesh axis that splits the items, if any.
+
+    It ranks k + 1 items, because the score of the last one gives the subset's threshold.
+    """
+
+    def draw_whole_rows(key: Array, weights: Weights) -> tuple[Subset, Report]:
         tree = build_tree(weights)
-        finish = gumbel_top_k(seed_of(key), tree, min(k + 1, weights.size))
-        return conclude(weights, tree, finish)
+        top = gumbel_top_k(seed_of(key), tree, min(k + 1, weights.size))
+        return to_subset(weights, tree, top)
 
-    def split_rows(key: Array, weights: Weights) -> tuple[Subset, Report]:
+    def draw_sharded_rows(key: Array, weights: Weights) -> tuple[Subset, Report]:
         shard = RowShard.of(weights, axis)
-        return conclude(weights, shard, shard.race(key, k + 1))
+        return to_subset(weights, shard, shard.race(key, k + 1))
 
-    def conclude(
-        weights: Weights, rows: WeightTree | RowShard, finish: TopScores
+    def to_subset(
+        weights: Weights, rows: WeightTree | RowShard, top: TopScores
     ) -> tuple[Subset, Report]:
-        places = finish.scores.shape[-1]
+        ranked_count = top.scores.shape[-1]
         if not allow_short:
-            require_enough_items(k, places)
-        padding = [(0, 0)] * len(weights.batch_shape) + [(0, k + 1 - places)]
-        scores = jnp.pad(finish.scores, padding, constant_values=-np.inf)
+            require_enough_items(k, ranked_count)
+        # A row of fewer than k + 1 items is padded with scores of -inf, as if with zero weights.
+        padding = [(0, 0)] * len(weights.batch_shape) + [(0, k + 1 - ranked_count)]
+        scores = jnp.pad(top.scores, padding, constant_values=-np.inf)
         mask, faults = scores[..., :k] > -np.inf, rows.faults()
         if not allow_short:
             faults = jnp.maximum(faults, fault_where(~mask[..., -1], Fault.TOO_FEW))
-        indices = jnp.pad(finish.indices, padding)[..., :k]
-        drawn = _mark_bad(attach_log_probs(weights, rows, indices, mask), faults)
-        return Subset(*drawn, scores[..., k] - jnp.log(rows.total)), report_worst(faults)
+        indices = jnp.pad(top.indices, padding)[..., :k]
+        drawn = _mark_bad_rows(attach_log_probs(weights, rows, indices, mask), faults)
+        threshold = scores[..., k] - jnp.log(rows.total)
+        return Subset(*drawn, threshold), report_worst(faults)
 
     if axis is None:
-        return whole_rows(key, weights)
-    return on_each_shard(split_rows, key, weights, axis)
+        return draw_whole_rows(key, weights)
+    return on_each_shard(draw_sharded_rows, key, weights, axis)
 
 
 def attach_log_probs(
     weights: Weights, rows: WeightTree | RowShard, indices: Array, mask: Array
 ) -> Beam:
-    """The log-probabilities of distinct indices, and of all the rest."""
+    """Return a `Beam` of distinct `[*batch, k]` indices, of which `mask` marks the real ones.
+
+    `rows` must be built from `weights`, through which the log-probabilities are differentiated.
+    """
     indices = _fill_masked(indices, mask)
     log_probs = jnp.where(mask, rows.log_probs(weights, indices), -np.inf)
     log_rest = rows.log_mass_without(indices) - jnp.log(rows.total)
     return Beam(indices, log_probs, mask, log_rest)
 
 
-def _mark_bad(rows: Beam, faults: Array) -> Beam:
+def _mark_bad_rows(rows: Beam, faults: Array) -> Beam:
+    """Give each row that has a fault `BAD_INDEX` and NaN, unmasked so that they are not hidden."""
     bad = (faults != 0)[..., None]
     values = jnp.where(bad, BAD_INDEX, rows.values)
     log_probs = jnp.where(bad, np.nan, rows.log_probs)
@@ -188,5 +221,6 @@ def _mark_bad(rows: Beam, faults: Array) -> Beam:
 
 
 def _fill_masked(indices: Array, mask: Array) -> Array:
-    first = jnp.take_along_axis(indices, mask.argmax(axis=-1, keepdims=True), -1)
-    return jnp.where(mask, indices, first)
+    """Replace each index where `mask` is False with the first one in its row where it is True."""
+    first_valid = jnp.take_along_axis(indices, mask.argmax(axis=-1, keepdims=True), -1)
+    return jnp.where(mask, indices, first_valid)

@@ -28,7 +28,7 @@ from jaxsample._src.types import AnyArray
 
 
 def must_avoid_repeats(count: int, replace: bool) -> bool:
-    """Whether the draws need a method without replacement. A single draw cannot repeat."""
+    """Return whether the draws need a method without replacement. A single draw cannot repeat."""
     return not replace and count != 1
 
 
@@ -44,7 +44,8 @@ def draw_weighted(
     """Draw indices from `[*batch, n]` weights, for the public function `name`.
 
     The result is `[*batch, *shape]` if `must_avoid_repeats`, and otherwise `[*shape, *batch]`.
-    With `allow_short`, the slots after a row's last drawable item hold `BAD_INDEX`.
+    With `allow_short`, a row with too few non-zero weights is no error, and the slots that it
+    cannot fill hold `BAD_INDEX`.
     """
     count = math.prod(shape)
     if not must_avoid_repeats(count, replace):
@@ -52,7 +53,8 @@ def draw_weighted(
         return enforce(name, draw_with_replacement(key, rows, shape), check, rows.locate)
     rows = read_weights(weights, keeps_tiny=True)
     require_enough_items(count, rows.size)
-    if count and last_axis_name(rows.values):  # only this function handles sharded items
+    if count and last_axis_name(rows.values):
+        # The items are split over devices, which `_draw_distinct` does not handle.
         subset = without_replacement(key, count, weights=weights, check=check)
         return subset.values.reshape(rows.batch_shape + shape)
     outcome = _draw_distinct(key, rows, shape, allow_short)
@@ -63,17 +65,21 @@ def draw_weighted(
 def _draw_distinct(
     key: Array, weights: Weights, shape: tuple[int, ...], allow_short: bool
 ) -> tuple[Array, Report]:
-    """`[*batch, *shape]` indices in the order drawn."""
+    """Draw `[*batch, *shape]` indices without replacement, in the order in which they were drawn.
+
+    Gumbel top-k works for any row. For many draws that take a small part of the items, a platform
+    may instead draw with replacement and reject the repeats.
+    """
     seed, tree, k = seed_of(key), build_tree(weights), math.prod(shape)
     by_gumbel_top_k = functools.partial(gumbel_top_k_indices, seed, k=k)
     by_rejection = functools.partial(reject_repeats_if_diffuse, seed, k=k)
-    most_rejected = weights.size // tuning.MIN_ITEMS_PER_REJECTION_DRAW
+    max_draws_for_rejection = weights.size // tuning.MIN_ITEMS_PER_REJECTION_DRAW
 
-    def draw_row(number: Array, row: WeightTree) -> tuple[Array, Array]:
-        if not tuning.MIN_DRAWS_FOR_REJECTION <= k <= most_rejected:
-            return by_gumbel_top_k(number, row)
+    def draw_row(row_number: Array, row: WeightTree) -> tuple[Array, Array]:
+        if not tuning.MIN_DRAWS_FOR_REJECTION <= k <= max_draws_for_rejection:
+            return by_gumbel_top_k(row_number, row)
         return platforms.MANY_DISTINCT_DRAWS.run(
-            number, row, reject_repeats=by_rejection, gumbel_top_k=by_gumbel_top_k
+            row_number, row, reject_repeats=by_rejection, gumbel_top_k=by_gumbel_top_k
         )
 
     indices, faults = map_rows(draw_row, weights.batch_shape, tree)
