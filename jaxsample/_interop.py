@@ -2,8 +2,9 @@
 
 `torch_compat` imports no other private module, and touches no private attribute of a core object.
 So the rest of the core can change freely, as long as the names here keep their meaning. Most are
-passed on as they are: limits, readers of input, error messages, and the steps of a beam search or
-an estimator, between which torch runs the user's model. The rest are the small adapters below.
+re-exported unchanged: limits, input readers, error messages, and the separate steps of a beam
+search or an estimator, between which torch runs the user's model. The others are the small adapters
+below. A function named `*_kernel` is a `Kernel`, which `start_chunk` evaluates at many positions.
 """
 
 import dataclasses
@@ -188,7 +189,11 @@ def with_seed(stream: Stream, seed: int) -> Stream:
 
 
 def in_series(stream: Stream, series: int) -> Stream:
-    """The stream with a seed that is unrelated for each `series`. Series 0 is the stream itself."""
+    """The stream with an unrelated seed for each number `series`. Series 0 is the stream itself.
+
+    An endless pass of a torch sampler runs through all the stream's epochs, so the sampler's own
+    epoch cannot select one of them. It selects a series of epochs instead.
+    """
     return stream._with(_seed=_series_seed(stream._seed, np.uint32(series))) if series else stream
 
 
@@ -198,12 +203,12 @@ def _series_seed(seed: Seed, series: Array) -> Seed:
 
 
 def in_order_version(stream: Stream, version: int) -> Stream:
-    """The stream with the orders that it had in the release that saved a state."""
+    """The stream with the orders of the `ORDER_VERSION` that a saved state records."""
     return stream._in_order_version(version)
 
 
 def require_item_indices(stream: Stream) -> None:
-    """Raise if the stream's indices would be mistaken for those of items."""
+    """Raise if the indices number something other than items, as those of `Bucketed` do."""
     stream._require_item_indices()
 
 
@@ -219,25 +224,35 @@ def buckets_kernel(stream: Bucketed, epoch: PreparedEpoch, position: Wide) -> Ar
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class PrioritySource:
-    """The data of `priorities_kernel`. Each run of `strata` positions is stratified."""
+    """The data that `priorities_kernel` draws from.
+
+    Attributes:
+        tree: The priorities.
+        strata: Each block of this many consecutive positions is a stratified sample, with one draw
+            from each equal part of the total priority. With 1, the draws are independent.
+    """
 
     tree: SumTree
     strata: int = dataclasses.field(metadata={"static": True})
 
 
 def priorities_kernel(source: PrioritySource, epoch: PreparedEpoch, position: Wide) -> Array:
+    """An item for each position, drawn in proportion to its priority."""
     return draw_by_priority(source.tree._layers.sums, epoch.seed, position, source.strata)
 
 
 def check_update(
     tree: SumTree, indices: ArrayInput, priorities: ArrayInput, where: ArrayInput | None
 ) -> tuple[Array, Items]:
-    """The first half of `SumTree.update`, which raises on bad input and changes nothing."""
+    """The first half of `SumTree.update`, which raises on bad input and changes nothing.
+
+    It returns the arguments that `apply_update_in_place` takes after the tree.
+    """
     return tree._read_update(indices, priorities, where, True)
 
 
 apply_update_in_place = jax.jit(apply_update, donate_argnums=0)
-"""The second half. It reuses the memory of the tree that it is given, which is then unusable."""
+"""The second half of `SumTree.update`. It reuses the given tree's memory, which invalidates it."""
 
 
 # Windows of episodes
@@ -246,7 +261,7 @@ apply_update_in_place = jax.jit(apply_update, donate_argnums=0)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class WindowSource:
-    """The data of `windows_kernel`: the episodes, and a tree of their weights."""
+    """The data that `windows_kernel` draws from: the episodes' lengths and a tree of weights."""
 
     tree: WeightTree
     lengths: Array
@@ -254,6 +269,7 @@ class WindowSource:
 
     @classmethod
     def build(cls, episodes: Episodes, spec: WindowSpec, error_suffix: str) -> "WindowSource":
+        """Weigh the episodes. Bad input raises an error whose message ends with `error_suffix`."""
         outcome = _weigh_episodes(episodes, spec)
         tree = enforce(
             "sample_segments", outcome, True, lambda f: episodes.locate(f) + error_suffix

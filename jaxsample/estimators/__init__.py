@@ -1,7 +1,7 @@
 """Expectations over discrete choices, and their derivatives of any order, from k samples.
 
-Each estimator returns a surrogate: a scalar, or one for each batch row. Its value estimates the
-expected cost, and it is differentiated as the expectation would be. Costs may depend on the
+Each estimator returns a surrogate, which is a scalar for each batch row. Its value estimates the
+expected cost, and its derivatives estimate those of the expected cost. Costs may depend on the
 parameters, or be other surrogates. Costs in masked slots are ignored.
 """
 

@@ -1,7 +1,6 @@
-"""The estimators on JAX arrays."""
+"""The JAX side of the estimators: it reads their arguments and builds the compiled surrogate."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jaxsample._src.backend.compilation import compiled
 from jaxsample._src.checks.enforce import Check, enforce
 from jaxsample._src.checks.faults import Report
 from jaxsample._src.inputs.weights import read_narrowed
+from jaxsample._src.types import ArrayInput
 from jaxsample.estimators._rule import RULES, Estimator, Rule, Sample, Terms, rule_for_weights
 from jaxsample.estimators._surrogate import compute_terms, read_baseline, surrogate
 
@@ -21,7 +21,11 @@ def estimator(
     takes_check: bool = True,
     needs_whole_support: bool = False,
 ) -> Callable[[Callable[..., Terms]], Estimator]:
-    """Register a function of one row as a `Rule`, and put the public JAX function in its place."""
+    """A decorator that turns an estimator's formula for one row into its public JAX function.
+
+    It also records the formula in `RULES`, from which the torch function is made. The arguments
+    are the attributes of `Rule` that have the same names.
+    """
 
     def register(function: Callable[..., Terms]) -> Estimator:
         rule = Rule(function, needs, takes_baseline, takes_check, needs_whole_support)
@@ -31,7 +35,9 @@ def estimator(
     return register
 
 
-def _evaluate(rule: Rule, sample: Sample, costs: Any, baseline: Any, check: Check) -> Array:
+def _evaluate(
+    rule: Rule, sample: Sample, costs: ArrayInput, baseline: ArrayInput | None, check: Check
+) -> Array:
     from_others, given = read_baseline(baseline, sample)
     given = None if given is None else read_narrowed(given, "baseline")
     outcome = _surrogate(rule, sample, *read_narrowed(costs, "costs"), given, from_others)
@@ -47,22 +53,37 @@ def _surrogate(
     baseline: tuple[Array, Array | None] | None,
     from_others: bool,
 ) -> tuple[Array, Report]:
-    def terms(costs: Array) -> tuple[Terms, Report]:
+    """The surrogate and the report of faults, for costs that may be too precise for float32.
+
+    Args:
+        rule: The estimator.
+        sample: The sample that the costs belong to.
+        costs: `[*batch, k]`, in a dtype that JAX holds.
+        residuals: What the costs lost in being narrowed to float32, or None if they were not.
+        baseline: The caller's own baseline and its residual in the same sense, or None.
+        from_others: Whether the estimator takes a baseline from the other values' costs.
+    """
+
+    def terms_for(costs: Array) -> tuple[Terms, Report]:
         return compute_terms(rule, sample, costs, from_others)
 
     dtype = jnp.result_type(costs, sample.log_probs)
     advantages = costs.astype(dtype)
-    if costs.dtype.kind in "iu" and costs.dtype.itemsize >= 4:  # too many bits for one float
+    if costs.dtype.kind in "iu" and costs.dtype.itemsize >= 4:
+        # A float32 holds 24 bits, so the lowest 8 bits of a wide integer go into the residual.
         advantages, residuals = (costs - costs % 256).astype(dtype), (costs % 256).astype(dtype)
     costs = costs.astype(dtype)
     if baseline is not None:
-        advantages -= baseline[0][..., None]
-        if baseline[1] is not None:
-            advantages -= baseline[1][..., None]
+        baseline_value, baseline_residual = baseline
+        advantages -= baseline_value[..., None]
+        if baseline_residual is not None:
+            advantages -= baseline_residual[..., None]
     if residuals is None:
-        (weights, coefficients), report = terms(advantages)
-    else:  # coefficients are linear in the costs, so large ones can keep their differences
-        both = jax.vmap(terms, out_axes=((None, 0), None))(jnp.stack([advantages, residuals]))
+        (weights, coefficients), report = terms_for(advantages)
+    else:
+        # The coefficients are linear in the costs, so those of the two parts can be added. This
+        # keeps the small differences between large costs, which one float32 would round away.
+        both = jax.vmap(terms_for, out_axes=((None, 0), None))(jnp.stack([advantages, residuals]))
         (weights, coefficients), report = both
         coefficients = coefficients.sum(axis=0)
     return surrogate(jnp, lax.stop_gradient, sample, costs, (weights, coefficients)), report
@@ -77,5 +98,6 @@ def weights(sample: Sample, estimator: str | None = None, *, check: Check = True
             "unordered_set" for a `Subset`, "leave_one_out" for `Draws` and "exact" for a `Beam`.
         check: Raise if the sample does not suit the estimator.
     """
+    # The weights do not depend on the costs, so any array of the right shape stands in for them.
     outcome = compute_terms(rule_for_weights(sample, estimator), sample, sample.log_probs, False)
     return enforce("estimators.weights", outcome, check)[0]

@@ -15,6 +15,7 @@ from jaxsample._src.checks.enforce import Check, enforce
 from jaxsample._src.checks.faults import BAD_INDEX, Fault, Report, fault_where, report_worst
 from jaxsample._src.inputs.arguments import read_count
 from jaxsample._src.inputs.arrays import read_data
+from jaxsample._src.types import ArrayInput
 
 
 @exportable
@@ -22,9 +23,9 @@ class Merged(NamedTuple):
     """The distinct values of a sample.
 
     Attributes:
-        values: `[size, ...]`. Slots past the distinct values repeat the first.
-        mask: False for those slots.
-        inverse: `[k]`, where each of the sample's values went.
+        values: `[size, ...]`, the distinct values. Any slots left over repeat the first value.
+        mask: `[size]`, False for the slots left over.
+        inverse: `[k]`, the slot in `values` of each of the sample's values.
     """
 
     values: Array
@@ -32,18 +33,22 @@ class Merged(NamedTuple):
     inverse: Array
 
     def spread(self, results: Any) -> Any:
-        """Give each of the k samples its value's row of `results`. Gradients add up."""
+        """Expand each `[size, ...]` array of the pytree `results` to `[k, ...]`.
+
+        Each of the k samples gets the result for its value. The gradients of repeats add up.
+        """
         return jax.tree.map(lambda leaf: take(leaf, self.inverse, 0), results)
 
     def map(self, cost: Callable[[Array], Any]) -> Any:
         """Run `cost` once for each distinct value, in turn, and spread the results.
 
-        Under `vmap` every slot runs, so there pass `size` to `merge`.
+        Under `vmap`, `cost` also runs for the slots left over, so pass a small `size` to `merge`.
         """
 
-        # A loop that ran eagerly would be kept for ever. This function's code is freed with it.
+        # JAX would cache the compiled code of an eager loop for ever. Code that is compiled for a
+        # local function is freed together with that function.
         @jax.jit
-        def run(mask: Array, values: Array) -> Any:
+        def map_distinct(mask: Array, values: Array) -> Any:
             shapes = jax.eval_shape(cost, values[0])
 
             def skip(value: Array) -> Any:
@@ -51,16 +56,17 @@ class Merged(NamedTuple):
 
             return lax.map(lambda slot: lax.cond(slot[0], cost, skip, slot[1]), (mask, values))
 
-        return self.spread(run(self.mask, self.values))
+        return self.spread(map_distinct(self.mask, self.values))
 
 
-def merge(values: Any, size: int | None = None, *, check: Check = True) -> Merged:
+def merge(values: ArrayInput, size: int | None = None, *, check: Check = True) -> Merged:
     """Merge the repeats among `[k, ...]` values, so that a cost need run only once for each.
 
     Args:
         values: A sample's values.
         size: A static bound on the number of distinct values; by default k.
-        check: Raise if there are more. Without it, the others' results are NaN.
+        check: Raise if there are more distinct values than `size`. Without the check, the values
+            that do not fit get NaN as their results.
 
     Examples:
         >>> merged = js.estimators.merge([3, 1, 3, 3], size=2)

@@ -1,12 +1,14 @@
-"""What all estimators share: from a rule's terms to a surrogate that can be differentiated.
+"""The steps that all estimators share, which turn a formula into a differentiable surrogate.
 
-An estimator is given by two vectors. With the weights w, `sum(w * cost)` estimates the expected
-cost. With the score coefficients c, `sum(c * grad(log_prob))` estimates the part of its gradient
-that comes from the distribution. `surrogate` is an expression with exactly that value and gradient.
+An estimator's formula gives two vectors, called its terms. With the weights w, `sum(w * cost)`
+estimates the expected cost. With the score coefficients c, `sum(c * grad(log_prob))` estimates the
+part of its gradient that comes from the distribution. `surrogate` is an expression with exactly
+that value, whose gradient is that part plus `sum(w * grad(cost))`.
 """
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -19,11 +21,16 @@ from jaxsample._src.checks.faults import Fault, Report, fault_where, report_wors
 from jaxsample._src.sampling.subsets import Draws
 from jaxsample.estimators._rule import Rule, Sample, Terms
 
-_MASS_TOLERANCE = 1e-2
+# The probabilities of a sample and of all that it leaves out must add up to 1 within this margin.
+_TOTAL_PROBABILITY_TOLERANCE = 1e-2
 
 
 def read_baseline(baseline: Any, sample: Sample) -> tuple[bool, Any]:
-    """Whether the other samples' costs are the baseline, and any number given in their place."""
+    """Split the `baseline` argument, which is a flag or numbers from any array library, in two.
+
+    The first result says whether to take a baseline from the other values' costs. The second is
+    the caller's own baseline, unconverted, or None if the argument was a flag.
+    """
     is_flag = isinstance(baseline, bool) or str(getattr(baseline, "dtype", "")).endswith("bool")
     if is_flag or baseline is None:
         return bool(baseline), None
@@ -36,47 +43,62 @@ def read_baseline(baseline: Any, sample: Sample) -> tuple[bool, Any]:
     return False, baseline
 
 
-@compiled("rule", "baseline")
-def compute_terms(rule: Rule, sample: Sample, costs: Array, baseline: bool) -> tuple[Terms, Report]:
-    """`[*batch, k]` weights and coefficients, which are constants."""
+@compiled("rule", "from_others")
+def compute_terms(
+    rule: Rule, sample: Sample, costs: Array, from_others: bool
+) -> tuple[Terms, Report]:
+    """The `[*batch, k]` weights and score coefficients, and a report of the sample's faults.
+
+    The terms carry no gradient. With `from_others`, the coefficients include the baseline that the
+    estimator takes from the other values' costs. Without it, they have no baseline.
+    """
     if costs.shape != sample.log_probs.shape:
         raise ValueError(f"costs must have shape {sample.log_probs.shape}, got {costs.shape}")
     sample, costs = lax.stop_gradient((sample._replace(values=None), costs))
     costs = jnp.where(mask_of(sample), costs, 0).astype(jnp.result_type(costs, sample.log_probs))
-    on_rows = functools.partial(rule.function, **dict(rule.flags))
+    formula = functools.partial(rule.function, **dict(rule.flags))
     for _ in costs.shape[:-1]:
-        on_rows = jax.vmap(on_rows)
-    weights, coefficients = on_rows(sample, costs)
-    if not baseline or costs.shape[-1] == 1:  # one sample has no other to take a baseline from
+        formula = jax.vmap(formula)
+    weights, coefficients = formula(sample, costs)
+    if not from_others or costs.shape[-1] == 1:  # a single value has no others for a baseline
         coefficients = weights * costs
     return (weights, coefficients), _check_sample(rule, sample)
 
 
 def _check_sample(rule: Rule, sample: Sample) -> Report:
+    """Report a sample that would bias the estimate."""
     if isinstance(sample, Draws):
         return report_worst(fault_where(~mask_of(sample).all(axis=-1), Fault.DEAD_DRAW))
     total = jnp.exp(sample.log_probs).sum(axis=-1) + jnp.exp(sample.log_rest)
-    faults = [fault_where(~(abs(total - 1) < _MASS_TOLERANCE), Fault.NOT_DISTINCT)]
+    faults = [fault_where(~(abs(total - 1) < _TOTAL_PROBABILITY_TOLERANCE), Fault.NOT_DISTINCT)]
     if rule.needs_whole_support:
         faults.append(fault_where(sample.log_rest > -np.inf, Fault.PARTIAL_SUPPORT))
     return report_worst(*faults)
 
 
 def mask_of(sample: Sample) -> Any:
+    """Which slots hold a value, as an array or a tensor. `Draws` marks the others with -inf."""
     return sample.log_probs != -np.inf if isinstance(sample, Draws) else sample.mask
 
 
 def surrogate(
-    xp: Any, constant: Callable[[Any], Any], sample: Sample, costs: Any, terms: Any
+    xp: ModuleType,
+    stop_gradient: Callable[[Any], Any],
+    sample: Sample,
+    costs: Any,
+    terms: tuple[Any, Any],
 ) -> Any:
-    """A value of sum(w f), whose derivatives of every order estimate the expectation's.
+    """An expression equal to `sum(w * cost)`, whose derivatives estimate the expected cost's.
 
-    `xp` is `jax.numpy` or `torch`, and `constant` is its way to stop gradients.
+    This holds for derivatives of every order. `xp` is `jax.numpy` or `torch`, the arrays belong to
+    that library, and `stop_gradient` is its function for stopping gradients.
     """
     weights, coefficients = terms
     mask = mask_of(sample)
     log_probs, costs = xp.where(mask, sample.log_probs, 0), xp.where(mask, costs, 0)
-    ratio = xp.exp(log_probs - constant(log_probs))  # one, with the derivatives of p / p
-    # Grouped so that the gradient in log p is c itself, not a difference of large terms.
-    change = weights * (costs - constant(costs))
-    return (weights * constant(costs) + (ratio - 1) * coefficients + ratio * change).sum(-1)
+    # `ratio` is p / stop_gradient(p). It equals 1, and has the derivatives of p, divided by p.
+    ratio = xp.exp(log_probs - stop_gradient(log_probs))
+    # `change` equals 0, and carries the derivatives of the costs. With the terms grouped this way,
+    # the gradient in `log_probs` is the coefficients themselves, not a difference of large numbers.
+    change = weights * (costs - stop_gradient(costs))
+    return (weights * stop_gradient(costs) + (ratio - 1) * coefficients + ratio * change).sum(-1)

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -31,12 +31,18 @@ from jaxsample.streams._settings import (
     look_up_options,
     read_settings,
 )
-from jaxsample.streams._steps import BatchLayout, Step, find_slots
+from jaxsample.streams._steps import BatchLayout, StepAndRank, find_slots
 
 MAX_EPOCH_LENGTH = 2**62
 MAX_EPOCH = 2**32 - 1
-# In version 1, `Weighted` broke ties by index, and `BalancedBatches` did not regroup each lap.
+# A saved sampler state records this version, so that its epoch can be finished in the same order.
+# Version 1 differs in two ways: `Weighted` breaks ties by index, and `BalancedBatches` does not
+# form new groups in each cycle.
 ORDER_VERSION = 2
+
+# A stream's auxiliary pytree data: the names of its children, and its static (name, value) pairs.
+_AuxData = tuple[tuple[str, ...], tuple[tuple[str, Any], ...]]
+_IndicesAndSeeds = tuple[Array, Wide]
 
 
 @exportable
@@ -45,7 +51,7 @@ class Batch(NamedTuple):
 
     Attributes:
         indices: int32, `[batch_size]`, or `[num_replicas, batch_size]` for all ranks.
-        mask: False where an index only pads the end of an epoch. Padding holds valid indices.
+        mask: False for the slots that only pad the end of an epoch. Their indices are still valid.
         keys: A PRNG key for each item, fixed by its epoch and position.
         settings: A value for each setting that was asked for, equal on all ranks.
     """
@@ -67,11 +73,12 @@ class Stream:
     """An order of indices for each epoch, as a pure function of (seed, epoch, position).
 
     A stream is a frozen pytree. To write one, call `super().__init__` and define `index_at`; also
-    define `prepare` if an epoch needs work up front. Attributes are pytree children, apart from
-    those named in `static`.
+    define `prepare` if an epoch needs work up front. Every subclass is registered as a pytree. Its
+    attributes are the children, apart from those named in the class attribute `static`.
 
     Args:
-        key: A PRNG key, or any Python integer. A seed s below 2**64 is the Threefry key of s.
+        key: A PRNG key, or any Python integer. An integer from 0 to 2**64 - 1 is equivalent to
+            JAX's Threefry key for that integer.
         length: The number of positions in an epoch, up to 2**62.
     """
 
@@ -86,7 +93,7 @@ class Stream:
         self._length = uint64.from_int(read_count(length, "length", 1, MAX_EPOCH_LENGTH))
 
     def prepare(self, epoch: Array, key: Array) -> Any:
-        """What `index_at` needs for one epoch. By default that is `key`, the epoch's PRNG key."""
+        """Compute what `index_at` needs for one epoch. By default this is the epoch's `key`."""
         return key
 
     def index_at(self, prepared: Any, position: Array) -> Array:
@@ -102,10 +109,10 @@ class Stream:
         return _require_int32(self.at(prepared, uint64.from_word(position)))
 
     def at(self, prepared: Any, position: Wide) -> Array | Wide:
-        """`index_at` in 64 bits. Define it instead for 2**31 positions or items, or more.
+        """`index_at` with 64-bit positions. Define it instead for 2**31 or more positions or items.
 
-        `position.low` is the whole position in a stream of up to 2**32. Return int32, or `Wide`
-        for indices that int32 cannot hold.
+        If an epoch has at most 2**32 positions, `position.low` holds the whole position. Return
+        int32 indices, or a `Wide` if int32 cannot hold them.
         """
         return self.index_at(prepared, position.low.astype(np.int32))
 
@@ -118,7 +125,9 @@ class Stream:
         self, batch_size: int, num_replicas: int = 1, drop_last: bool = False
     ) -> int:
         """How many steps of `batch` make one epoch."""
-        steps, rest = divmod(self.length, BatchLayout.read(batch_size, num_replicas).span)
+        steps, rest = divmod(
+            self.length, BatchLayout.read(batch_size, num_replicas).global_batch_size
+        )
         return steps + (rest > 0 and not read_flag(drop_last, "drop_last"))
 
     def batch(
@@ -132,13 +141,16 @@ class Stream:
         endless: bool = False,
         settings: Mapping[str, Setting] | None = None,
     ) -> Batch:
-        """The batch for a training step, which counts on from one epoch into the next.
+        """The batch for a training step. Steps keep counting from one epoch into the next.
 
         Args:
-            step: Below 2**32, and may be traced. A negative traced step is masked out.
-            batch_size: Items for each rank.
-            num_replicas: Ranks that share the order. Rank r takes positions r, r + world, ...
-            rank: One rank, which may be traced. By default, all of them.
+            step: The step's number, below 2**32. It may be traced, and a negative traced step
+                gives a batch whose mask is all False.
+            batch_size: The number of items for each rank.
+            num_replicas: The number of ranks that share the order. Rank r takes the positions r,
+                r + num_replicas, and so on.
+            rank: The rank whose batch is wanted, which may be traced. By default, the batches of
+                all ranks are returned.
             drop_last: Skip an epoch's last step if it would need padding.
             endless: Fill an epoch's last step from the next epoch, so that nothing is padding.
             settings: Values to draw once for the step, by name.
@@ -149,15 +161,17 @@ class Stream:
         """
         self._require_item_indices()
         layout = BatchLayout.read(batch_size, num_replicas, drop_last, endless)
-        wanted = Step.read(step, num_replicas, rank)
+        step_and_rank = StepAndRank.read(step, num_replicas, rank)
         known_length = not isinstance(self._length.low, jax.core.Tracer)
-        if drop_last and not endless and known_length and self.length < layout.span:
-            raise ValueError(f"drop_last leaves no step: {self.length} items, {layout.span} a step")
-        batch = _batch(self, wanted, layout, read_settings(settings or {}))
+        if drop_last and not endless and known_length and self.length < layout.global_batch_size:
+            raise ValueError(
+                f"drop_last leaves no step: {self.length} items, {layout.global_batch_size} a step"
+            )
+        batch = _batch(self, step_and_rank, layout, read_settings(settings or {}))
         return batch._replace(settings=look_up_options(settings or {}, batch.settings))
 
     def epoch(self, epoch: Array | int) -> "Stream":
-        """One epoch with `prepare` already done, as a stream that repeats it."""
+        """A stream that repeats the given epoch, with the work of `prepare` done once, here."""
         if not isinstance(epoch, jax.core.Tracer):
             epoch = as_word(np.uint32(read_count(epoch, "epoch", 0, MAX_EPOCH)))
         return _one_epoch(self, epoch)
@@ -170,17 +184,22 @@ class Stream:
         return derive_seed(self._seed, Purpose.EPOCH, epoch)
 
     def _require_item_indices(self) -> None:
-        """Raise if this stream's indices would be mistaken for those of items."""
+        """Raise if the indices number something other than items, as those of `Bucketed` do."""
 
     def _in_order_version(self, version: int) -> "Stream":
-        """The stream in which a saved epoch goes on. Most orders have only ever had one version."""
+        """This stream with the orders of the given `ORDER_VERSION`, to finish a saved epoch.
+
+        Most streams have the same order in every version, and are returned unchanged.
+        """
         return self._with(_order_version=version) if "_order_version" in self.static else self
 
     def _with(self, **attributes: Any) -> Self:
-        return self._assemble(vars(self) | attributes)
+        """A copy of this stream with some attributes replaced."""
+        return self._from_attributes(vars(self) | attributes)
 
     @classmethod
-    def _assemble(cls, attributes: dict[str, Any]) -> Self:
+    def _from_attributes(cls, attributes: dict[str, Any]) -> Self:
+        """Build a stream without `__init__`, whose checks need concrete values."""
         stream = object.__new__(cls)
         vars(stream).update(attributes)
         return stream
@@ -188,35 +207,40 @@ class Stream:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self):
             raise AttributeError(f"a stream is frozen: cannot assign to {name}")
-        if name not in self.static:  # checkpoint libraries restore arrays, but no NumPy scalars
+        if name not in self.static:
+            # Checkpoint libraries can restore NumPy arrays, but not NumPy scalars.
             value = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, np.generic) else x, value)
         super().__setattr__(name, value)
 
     def __init_subclass__(cls) -> None:
+        """Register each subclass as a pytree, and for serialisation by `jax.export`."""
         if "index_at" in vars(cls) and "at" not in vars(cls) and cls.at is not Stream.at:
             raise TypeError(
                 f"{cls.__name__} inherits `at`, which would bypass its index_at: keep the other "
                 "stream as an attribute, and call that stream's index_at"
             )
 
-        def flatten(stream: Stream) -> tuple[list[Any], Any]:
+        def flatten(stream: Stream) -> tuple[list[Any], _AuxData]:
             children = {k: v for k, v in vars(stream).items() if k not in cls.static}
             static = tuple((name, getattr(stream, name)) for name in cls.static)
             return list(children.values()), (tuple(children), static)
 
-        def flatten_with_keys(stream: Stream) -> tuple[list[Any], Any]:
-            children, layout = flatten(stream)
-            keys = map(jax.tree_util.GetAttrKey, layout[0])
-            return list(zip(keys, children, strict=True)), layout
+        def flatten_with_keys(stream: Stream) -> tuple[list[Any], _AuxData]:
+            children, (names, static) = flatten(stream)
+            keys = map(jax.tree_util.GetAttrKey, names)
+            return list(zip(keys, children, strict=True)), (names, static)
 
-        def unflatten(layout: Any, children: Any) -> Stream:
-            return cls._assemble(dict(zip(layout[0], children, strict=True)) | dict(layout[1]))
+        def unflatten(aux_data: _AuxData, children: Iterable[Any]) -> Stream:
+            names, static = aux_data
+            return cls._from_attributes(dict(zip(names, children, strict=True)) | dict(static))
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
         exportable(cls)
 
 
 class _OneEpoch(Stream):
+    """What `Stream.epoch` returns. It stores one epoch's seed and preparation for every epoch."""
+
     def __init__(self, stream: Stream, epoch: Array) -> None:
         self._seed, self._prepared = stream._prepare_epoch(epoch)
         self._length, self._stream = stream._length, stream
@@ -247,6 +271,7 @@ def _one_epoch(stream: Stream, epoch: Array) -> Stream:
 
 
 def read_seed(key: Array | int) -> Seed:
+    """The 64-bit seed of a PRNG key or an integer. An integer outside `range(2**64)` is hashed."""
     if isinstance(key, Array) or np.ndim(key):
         return seed_of(key)  # type: ignore[arg-type]
     if not isinstance(key, numbers.Integral):
@@ -258,16 +283,16 @@ def read_seed(key: Array | int) -> Seed:
 
 
 @compiled("layout", "settings")
-def _batch(stream: Stream, step: Step, layout: BatchLayout, settings: Settings) -> Batch:
-    epoch, step_in_epoch, laps, position, is_real = find_slots(step, layout, stream._length)
+def _batch(stream: Stream, step: StepAndRank, layout: BatchLayout, settings: Settings) -> Batch:
+    epoch, step_in_epoch, wraps, position, is_valid = find_slots(step, layout, stream._length)
     if layout.endless:
-        mask = laps.high == 0
-        indices, seeds = _read_across_epochs(stream, laps.low, position)
+        mask = wraps.high == 0  # an epoch's number must fit in 32 bits
+        indices, seeds = _read_across_epochs(stream, wraps.low, position)
     else:
-        mask = laps.low == 0
-        indices, seeds = _read(stream, stream._prepare_epoch(epoch), position)
+        mask = wraps.low == 0
+        indices, seeds = _indices_and_seeds(stream, stream._prepare_epoch(epoch), position)
     drawn = draw_settings(stream._epoch_seed(epoch), settings, step_in_epoch)
-    return Batch(indices, mask & is_real, as_keys(seeds), drawn)
+    return Batch(indices, mask & is_valid, as_keys(seeds), drawn)
 
 
 def _require_int32(indices: Array | Wide) -> Array:
@@ -276,34 +301,46 @@ def _require_int32(indices: Array | Wide) -> Array:
     return indices.astype(np.int32)
 
 
-def _read(stream: Stream, epoch: PreparedEpoch, position: Wide) -> tuple[Array, Wide]:
+def _indices_and_seeds(stream: Stream, epoch: PreparedEpoch, position: Wide) -> _IndicesAndSeeds:
     return _require_int32(stream.at(epoch.prepared, position)), item_seeds(epoch.seed, position)
 
 
-def _read_across_epochs(stream: Stream, epochs: Array, position: Wide) -> tuple[Array, Wide]:
-    """Prepare each epoch once and read its stretch in windows, so that short epochs cost little."""
+def _read_across_epochs(stream: Stream, epochs: Array, position: Wide) -> _IndicesAndSeeds:
+    """The indices and item seeds of a batch in which each slot has its own epoch.
+
+    A loop prepares each of the epochs once. The number of slots that an epoch fills is not static,
+    so they are read in windows of a fixed width. An epoch that fills few slots then costs one
+    window, rather than a read of the whole batch.
+    """
     shape, size, width = epochs.T.shape, epochs.size, min(epochs.size, tuning.ENDLESS_READ_WINDOW)
-    epochs = epochs.T.ravel()  # in the order of the stream, and so sorted
+    # Transposing puts the slots of all ranks in the stream's order, so the epochs are sorted.
+    epochs = epochs.T.ravel()
+    # The padding leaves room for a whole window to start at the last slot.
     position = jax.tree.map(lambda part: jnp.pad(part.T.ravel(), (0, width)), position)
 
-    def read_epoch(state: tuple[Array, Any]) -> tuple[Array, Any]:
-        start, found = state
+    def read_epoch(state: tuple[Array, _IndicesAndSeeds]) -> tuple[Array, _IndicesAndSeeds]:
+        start, results = state
         epoch = stream._prepare_epoch(epochs[start])
         end = jnp.searchsorted(epochs, epochs[start], side="right").astype(np.int32)
 
-        def read_window(number: Array, found: Any) -> Any:
-            at = start + number * width  # what runs past `end` is overwritten by the next epoch
-            window = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, at, width), position)
-            put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=at, axis=0)
-            return jax.tree.map(put, found, _read(stream, epoch, window))
+        def read_window(number: Array, results: _IndicesAndSeeds) -> _IndicesAndSeeds:
+            # The last window may run past `end`. The next epoch overwrites those slots.
+            offset = start + number * width
+            window = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, offset, width), position)
+            write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=offset, axis=0)
+            return jax.tree.map(write, results, _indices_and_seeds(stream, epoch, window))
 
-        found = lax.fori_loop(np.int32(0), -((start - end) // width), read_window, found)
-        return jnp.maximum(end, start + 1), found
+        windows = -((start - end) // width)  # rounded up
+        results = lax.fori_loop(np.int32(0), windows, read_window, results)
+        return jnp.maximum(end, start + 1), results
 
-    shapes = jax.eval_shape(lambda: _read(stream, stream._prepare_epoch(epochs[0]), position))
-    blank = jnp.int32(0), jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-    blank = tree_varying_like(blank, stream, epochs)
-    _, found = lax.while_loop(lambda state: state[0] < size, read_epoch, blank)
+    shapes = jax.eval_shape(
+        lambda: _indices_and_seeds(stream, stream._prepare_epoch(epochs[0]), position)
+    )
+    initial = jnp.int32(0), jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+    initial = tree_varying_like(initial, stream, epochs)
+    _, results = lax.while_loop(lambda state: state[0] < size, read_epoch, initial)
+    # Drop the padding, and undo the flattening and the transpose.
     return jax.tree.map(
-        lambda x: x[:size].reshape(shape + x.shape[1:]).swapaxes(0, len(shape) - 1), found
+        lambda x: x[:size].reshape(shape + x.shape[1:]).swapaxes(0, len(shape) - 1), results
     )

@@ -1,6 +1,6 @@
-"""Sequential, shuffled, uniform and weighted orders."""
+"""The basic streams: sequential, shuffled, uniform and weighted orders."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -24,13 +24,18 @@ from jaxsample._src.inputs.weights import read_weights
 from jaxsample._src.numerics import uint64
 from jaxsample._src.numerics.philox import Purpose, random_words, seed_of
 from jaxsample._src.numerics.uint64 import Wide
+from jaxsample._src.types import ArrayInput
 from jaxsample.streams._base import ORDER_VERSION, Stream
 
-MAX_STREAM_ITEMS = 2**44  # 64 random bits are uniform to 1e-6 below this
+# Up to this many items, an index made from 64 random bits is uniform to a relative error of 1e-6.
+MAX_STREAM_ITEMS = 2**44
 
 
 class _OverRange(Stream):
-    """A stream over `range(size)`. The size is data, so that another needs no new compilation."""
+    """The base of the streams whose indices lie in `range(size)`.
+
+    The size is a pytree child rather than static, so that a different size compiles nothing new.
+    """
 
     static: ClassVar[tuple[str, ...]] = ("_is_wide",)
 
@@ -40,7 +45,8 @@ class _OverRange(Stream):
         self._size = uint64.from_int(size)
         self._is_wide = size > MAX_ITEMS
 
-    def _narrow(self, indices: Wide) -> Array | Wide:
+    def _as_indices(self, indices: Wide) -> Array | Wide:
+        """The indices as int32, unless the stream has too many items for that."""
         return indices if self._is_wide else indices.low.astype(np.int32)
 
 
@@ -51,13 +57,13 @@ class Sequential(_OverRange):
         super().__init__(key, size)
 
     def at(self, prepared: Array, position: Wide) -> Array | Wide:
-        return self._narrow(position)
+        return self._as_indices(position)
 
 
 class Shuffled(_OverRange):
     """A new permutation of `range(size)` in each epoch, in O(1) memory.
 
-    A `length` below `size` cuts the permutation short, and one above it chains further ones.
+    A `length` below `size` cuts the permutation short. A greater one adds further permutations.
     The order is the same in every release, on every device and JAX version.
 
     Examples:
@@ -74,9 +80,10 @@ class Shuffled(_OverRange):
     def at(self, prepared: Array, position: Wide) -> Array | Wide:
         seed = seed_of(prepared)
         if self._repeats:
-            return self._narrow(cycled_shuffle(seed, self._size, position))
-        first_lap = cycle_seed(seed, uint64.from_word(0))
-        return self._narrow(shuffle(first_lap, self._size, position))
+            return self._as_indices(cycled_shuffle(seed, self._size, position))
+        # This equals the first cycle of `cycled_shuffle`, without the cost of its division.
+        first_cycle_seed = cycle_seed(seed, uint64.from_word(0))
+        return self._as_indices(shuffle(first_cycle_seed, self._size, position))
 
 
 class Uniform(_OverRange):
@@ -87,14 +94,14 @@ class Uniform(_OverRange):
 
     def at(self, prepared: Array, position: Wide) -> Array | Wide:
         high, low, _, _ = random_words(seed_of(prepared), Purpose.UNIFORM, *position)
-        return self._narrow(uint64.multiply_high(Wide(high, low), self._size))
+        return self._as_indices(uint64.multiply_high(Wide(high, low), self._size))
 
 
 class Weighted(Stream):
     """`length` weighted draws in each epoch; by default as many as there are weights.
 
-    With replacement a position costs O(1). Without, an epoch's order costs O(n) to prepare:
-    in a loop, take `stream.epoch(e)` once and read the batches from that.
+    With replacement, each position costs O(1). Without replacement, each epoch's order costs O(n)
+    to prepare, so in a loop call `stream.epoch(e)` once and read the batches from its result.
     """
 
     static = ("_distinct", "_order_version")
@@ -104,24 +111,26 @@ class Weighted(Stream):
         key: Array | int,
         length: int | None = None,
         *,
-        weights: Any = None,
-        logits: Any = None,
+        weights: ArrayInput | None = None,
+        logits: ArrayInput | None = None,
         replace: bool = True,
         check: Check = True,
     ) -> None:
         replace = read_flag(replace, "replace")
-        most = MAX_POOL_ITEMS if replace else MAX_ITEMS
-        rows = read_weights(weights, logits, keeps_tiny=not replace, most=most)
+        max_items = MAX_POOL_ITEMS if replace else MAX_ITEMS
+        rows = read_weights(weights, logits, keeps_tiny=not replace, most=max_items)
         if rows.batch_shape:
             raise ValueError(f"expected one weight for each item, got shape {rows.values.shape}")
         super().__init__(key, rows.size if length is None else length)
         self._order_version = ORDER_VERSION
+        # `_distinct` is the number of draws without replacement, or 0 for draws with replacement.
+        # `_source` holds the weights in the first case, and their alias pool in the second.
         self._distinct = 0 if replace else self.length
         if replace:
             self._source = enforce("streams.Weighted", pool_from_weights(rows), check, rows.locate)
         else:
             require_enough_items(self.length, rows.size)
-            # A copy, so that writing to the caller's array changes nothing.
+            # The weights are copied, so that a later write to the caller's array has no effect.
             rows = lax.stop_gradient(jax.tree.map(jnp.array, rows))
             fault = report_distinct_draw(rows, self.length)
             self._source = enforce(
@@ -131,7 +140,8 @@ class Weighted(Stream):
                 lambda f: locate_distinct_fault(rows, self.length, f),
             )
 
-    def prepare(self, epoch: Array, key: Array) -> Any:
+    def prepare(self, epoch: Array, key: Array) -> Array:
+        """The epoch's key if draws are with replacement, and otherwise the epoch's whole order."""
         if not self._distinct:
             return key
         tree = build_tree(self._source)

@@ -1,7 +1,7 @@
-"""Reading a stream for a loader on the host, in large chunks of one shape.
+"""Reads a stream for a data loader on the host, in large chunks that all have one shape.
 
-A loader wants every `stride`-th position from some start. Each compiled call takes such a range
-as data, so that no start, stride or count compiles anew.
+A loader wants every `stride`-th position from some start. Each compiled function takes that range
+as an array, so a new start, stride or count needs no new compilation.
 """
 
 from collections.abc import Callable
@@ -21,15 +21,23 @@ from jaxsample.streams._base import PreparedEpoch, Stream
 from jaxsample.streams._settings import Settings, draw_settings, item_seeds
 
 Kernel = Callable[[Any, PreparedEpoch, Wide], Array | Wide]
-"""From a stream or other data, an epoch and positions, to a result for each position."""
+"""A function `(data, epoch, positions)` with a result for each position. `data` is any pytree, and
+is usually the stream."""
 
 
 class Chunking(NamedTuple):
-    """The shape of a chunk. Only the pieces that a range reaches are computed."""
+    """The shape of a chunk. It is filled a piece at a time, and unneeded pieces are skipped.
+
+    Attributes:
+        piece: The number of positions in a piece.
+        pieces: The number of pieces in a chunk.
+        is_live: Whether the kernel's data can change between chunks, as priorities do. If it can,
+            a reader must not compute the next chunk ahead of time.
+    """
 
     piece: int = tuning.CHUNK_PIECE_SIZE
     pieces: int = tuning.PIECES_PER_CHUNK
-    is_live: bool = False  # the data changes, so the next chunk may not be computed early
+    is_live: bool = False
 
     @property
     def size(self) -> int:
@@ -56,11 +64,11 @@ def start_chunk(
     kernel: Kernel, data: Any, epoch: PreparedEpoch, positions: range, chunking: Chunking
 ) -> Array | Wide:
     """Start computing `kernel` at up to `chunking.size` positions, and return without waiting."""
-    return _chunk(kernel, data, epoch, _pack(positions), chunking)
+    return _chunk(kernel, data, epoch, _pack_range(positions), chunking)
 
 
 def finish_chunk(chunk: Array | Wide, count: int) -> np.ndarray:
-    """Wait for a chunk, and return its first `count` results."""
+    """Wait for a chunk, and return its first `count` results. A `Wide` becomes int64."""
     if isinstance(chunk, Wide):
         return np.asarray(chunk.high)[:count].astype(np.int64) << 32 | np.asarray(chunk.low)[:count]
     return np.asarray(chunk)[:count]
@@ -72,7 +80,9 @@ def settings_of_steps(
     """Each setting's value in each of the steps."""
     size = tuning.SETTINGS_PER_CHUNK
     chunks = [
-        _settings_chunk(stream, np.uint32(epoch), _pack(steps[start : start + size]), settings)
+        _settings_chunk(
+            stream, np.uint32(epoch), _pack_range(steps[start : start + size]), settings
+        )
         for start in range(0, len(steps), size)
     ]
     return {
@@ -81,13 +91,16 @@ def settings_of_steps(
     }
 
 
-def _pack(positions: range) -> np.ndarray:
-    """A range as four 32-bit words, because passing one argument to JAX is quicker than four."""
+def _pack_range(positions: range) -> np.ndarray:
+    """A range as four uint32: the high and low words of its start, its stride, and its length.
+
+    Passing one argument to JAX is quicker than passing four.
+    """
     return np.array([*divmod(positions.start, 2**32), positions.step, len(positions)], np.uint32)
 
 
 def _positions_at(packed_range: Array, numbers: Array) -> Wide:
-    """`range[numbers]`. Numbers past the end of the range give its last position."""
+    """The positions at the indices `numbers` of a range. An index past its end gives the last."""
     high, low, stride, count = (packed_range[i] for i in range(4))
     return uint64.add(
         Wide(high, low), uint64.multiply_words(jnp.minimum(numbers, count - 1), stride)
@@ -98,18 +111,23 @@ def _positions_at(packed_range: Array, numbers: Array) -> Wide:
 def _chunk(
     kernel: Kernel, data: Any, epoch: PreparedEpoch, packed_range: Array, chunking: Chunking
 ) -> Array | Wide:
+    """The kernel's results for a range, padded to `chunking.size` along the first axis."""
+
     @jax.jit  # so that `eval_shape` and the loop share one trace
-    def compute(piece: Array) -> Array | Wide:
+    def compute_piece(piece: Array) -> Array | Wide:
         numbers = counters((chunking.piece,)) + piece * chunking.piece
         return kernel(data, epoch, _positions_at(packed_range, numbers))
 
-    def fill(piece: Array, chunk: Array | Wide) -> Array | Wide:
-        return jax.tree.map(lambda whole, part: whole.at[piece].set(part), chunk, compute(piece))
+    def fill_piece(piece: Array, chunk: Array | Wide) -> Array | Wide:
+        return jax.tree.map(
+            lambda whole, part: whole.at[piece].set(part), chunk, compute_piece(piece)
+        )
 
-    shapes = jax.eval_shape(compute, np.uint32(0))
-    blank = jax.tree.map(lambda part: jnp.zeros((chunking.pieces, *part.shape), part.dtype), shapes)
-    pieces_needed = (packed_range[3] - 1) // chunking.piece + 1
-    chunk = lax.fori_loop(np.uint32(0), pieces_needed, fill, blank)
+    shapes = jax.eval_shape(compute_piece, np.uint32(0))
+    zeros = jax.tree.map(lambda part: jnp.zeros((chunking.pieces, *part.shape), part.dtype), shapes)
+    count = packed_range[3]
+    pieces_needed = (count - 1) // chunking.piece + 1
+    chunk = lax.fori_loop(np.uint32(0), pieces_needed, fill_piece, zeros)
     return jax.tree.map(lambda whole: lax.collapse(whole, 0, 2), chunk)
 
 

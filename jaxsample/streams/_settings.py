@@ -1,4 +1,7 @@
-"""What travels with the indices: settings drawn for each batch, and a seed for each item."""
+"""The random values that come with a batch's indices: its settings, and a seed for each item.
+
+A setting is a value that is drawn once for a whole batch, such as the size to crop images to.
+"""
 
 import dataclasses
 import math
@@ -37,6 +40,7 @@ class Integers:
             )
 
     def draw(self, high: Array, low: Array) -> Array:
+        """The setting's value for 64 random bits, which `high` and `low` hold as uint32."""
         offset = scale_fraction(high, low, self.high + self.inclusive - self.low)[0]
         return offset.astype(np.int32) + self.low
 
@@ -51,27 +55,31 @@ class Reals:
     def __post_init__(self) -> None:
         for name in "low", "high":
             object.__setattr__(self, name, float(getattr(self, name)))
-        if not (math.isfinite(self.high - self.low) and self._first <= self._last):
+        if not (math.isfinite(self.high - self.low) and self._smallest <= self._largest):
             raise ValueError(f"{self} must be finite and hold a float32")
 
     @property
-    def _first(self) -> np.float32:
+    def _smallest(self) -> np.float32:
+        """The smallest float32 that is at least `low`."""
         nearest = np.float32(self.low)
         return nearest if float(nearest) >= self.low else np.nextafter(nearest, np.float32("inf"))
 
     @property
-    def _last(self) -> np.float32:
+    def _largest(self) -> np.float32:
+        """The largest float32 that is below `high`."""
         nearest = np.float32(self.high)
         return nearest if float(nearest) < self.high else np.nextafter(nearest, np.float32("-inf"))
 
     def draw(self, high: Array, low: Array) -> Array:
-        share = fraction_as_float(high, low)
-        return ((1 - share) * self.low + share * self.high).clip(self._first, self._last)
+        """The setting's value for 64 random bits, which `high` and `low` hold as uint32."""
+        fraction = fraction_as_float(high, low)
+        value = (1 - fraction) * self.low + fraction * self.high
+        return value.clip(self._smallest, self._largest)  # rounding could leave the interval
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class OneOf:
-    """One of `options`, all equally likely: numbers in JAX, and any objects in torch."""
+    """One of `options`, all equally likely. JAX needs numbers, but torch takes any objects."""
 
     options: Sequence[Any]
 
@@ -85,21 +93,30 @@ class OneOf:
 
 Setting = Integers | Reals | OneOf
 Settings = tuple[tuple[str, Integers | Reals], ...]
+"""Named settings in a hashable form, so that they can be a static argument."""
 
 
 def read_settings(settings: Mapping[str, Setting]) -> Settings:
-    """A hashable form, in which a `OneOf` stands for the number of its option."""
+    """Check the settings and make them hashable. A `OneOf` becomes a draw of an option's index."""
     for name, setting in settings.items():
         if not (isinstance(name, str) and isinstance(setting, Setting)):
             raise TypeError(f"settings must map names to Integers, Reals or OneOf, got {name!r}")
     return tuple(
-        (name, Integers(0, len(kind.options), inclusive=False) if isinstance(kind, OneOf) else kind)
-        for name, kind in settings.items()
+        (
+            name,
+            Integers(0, len(setting.options), inclusive=False)
+            if isinstance(setting, OneOf)
+            else setting,
+        )
+        for name, setting in settings.items()
     )
 
 
 def draw_settings(seed: Seed, settings: Settings, step: Wide) -> dict[str, Array]:
-    """Each setting is addressed by its name, so that adding one changes no other."""
+    """The value of each setting at `step`, in the epoch that has this seed.
+
+    A setting's random bits depend on a hash of its name, so adding a setting changes no other.
+    """
     return {
         name: setting.draw(
             *random_words(seed, Purpose.SETTING, *step, np.uint32(zlib.crc32(name.encode())))[:2]
@@ -109,16 +126,17 @@ def draw_settings(seed: Seed, settings: Settings, step: Wide) -> dict[str, Array
 
 
 def look_up_options(settings: Mapping[str, Setting], drawn: dict[str, Array]) -> dict[str, Array]:
+    """The drawn settings, with the index that was drawn for each `OneOf` replaced by its option."""
     return {
-        name: take(read_data(kind.options, name), drawn[name], 0)
-        if isinstance(kind, OneOf)
+        name: take(read_data(setting.options, name), drawn[name], 0)
+        if isinstance(setting, OneOf)
         else drawn[name]
-        for name, kind in settings.items()
+        for name, setting in settings.items()
     }
 
 
 def item_seeds(seed: Seed, position: Wide) -> Wide:
-    """63 random bits for each position, which fit an int64."""
+    """A seed for each position. It has 63 random bits, so that it fits an int64."""
     high, low, _, _ = random_words(seed, Purpose.ITEM, *position)
     return Wide(high >> 1, low)
 
