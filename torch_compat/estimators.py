@@ -1,12 +1,19 @@
-"""`jaxsample.estimators` on tensors, with derivatives of any order through torch's autograd."""
+"""`jaxsample.estimators` for tensors, with derivatives of any order through torch's autograd.
+
+JAX computes each estimator's terms, which are constants: a weight and a score coefficient for each
+value in the sample. torch builds the differentiable surrogate from them.
+"""
 
 from typing import TYPE_CHECKING, Any
 
 import torch
+from jax import Array
 from torch.utils import _pytree
 
 from jaxsample._interop import (
     RULES,
+    AnyArray,
+    ArrayInput,
     Estimator,
     Rule,
     Sample,
@@ -26,8 +33,9 @@ __all__.extend(RULES)
 
 
 def weights(sample: Sample, estimator: str | None = None, *, check: bool = True) -> torch.Tensor:
-    """The weight that an estimator gives each value, for `average`. They carry no gradient."""
-    return _terms(rule_for_weights(sample, estimator), sample, sample.log_probs, False, check)[0]
+    """The weight that an estimator gives each value, for `average`. Weights carry no gradient."""
+    rule = rule_for_weights(sample, estimator)
+    return _terms_in_jax(rule, sample, sample.log_probs, False, check)[0]
 
 
 def average(weights: torch.Tensor, values: Any) -> Any:
@@ -39,8 +47,15 @@ def average(weights: torch.Tensor, values: Any) -> Any:
     )
 
 
-def _terms(rule: Rule, sample: Sample, costs: torch.Tensor, baseline: bool, check: bool) -> Any:
-    def compute(sample: Sample, costs: Any) -> Any:
+def _terms_in_jax(
+    rule: Rule, sample: Sample, costs: torch.Tensor, baseline: bool, check: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The rule's weights and score coefficients, as `[*batch, k]` tensors with no gradient.
+
+    `baseline` says whether each value takes a baseline from the other values' costs.
+    """
+
+    def compute(sample: Sample, costs: AnyArray) -> tuple[Array, Array]:
         return enforce(
             f"estimators.{rule.name}", compute_terms(rule, sample, costs, baseline), check
         )
@@ -48,30 +63,43 @@ def _terms(rule: Rule, sample: Sample, costs: torch.Tensor, baseline: bool, chec
     return call_jax(compute, sample._replace(values=None), costs)
 
 
-def _wide_terms(
+def _terms_for_float64(
     rule: Rule, sample: Sample, costs: torch.Tensor, baseline: bool, check: bool
-) -> Any:
-    """Coefficients are linear in the costs, so only their differences need to fit float32."""
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `_terms_in_jax`, for float64 costs whose size or precision is beyond float32.
+
+    The coefficients are linear in the costs. So each row is written as `origin + scale * x`,
+    where `origin` is the cost of its likeliest value and `x` lies in [-1, 1]. JAX computes the
+    coefficients for `x` and for costs of one, and they are combined in float64.
+    """
     if costs.shape != sample.log_probs.shape:
-        return _terms(rule, sample, costs, baseline, check)  # which says so
+        return _terms_in_jax(rule, sample, costs, baseline, check)  # raises the shape error
     costs, mask = costs.detach(), mask_of(sample)
     origin = costs.gather(-1, sample.log_probs.argmax(-1, keepdim=True))
-    gaps = torch.where(mask, costs - origin, 0)
-    scale = gaps.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(costs.dtype).tiny)
-    weights, of_gaps = _terms(rule, sample, gaps / scale, baseline, check)
-    _, of_ones = _terms(rule, sample, torch.ones_like(costs), baseline, False)
-    return weights, scale * of_gaps + origin * of_ones
+    differences = torch.where(mask, costs - origin, 0)
+    scale = differences.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(costs.dtype).tiny)
+    weights, difference_coefficients = _terms_in_jax(
+        rule, sample, differences / scale, baseline, check
+    )
+    _, unit_coefficients = _terms_in_jax(rule, sample, torch.ones_like(costs), baseline, False)
+    return weights, scale * difference_coefficients + origin * unit_coefficients
 
 
-def _evaluate(rule: Rule, sample: Sample, costs: Any, baseline: Any, check: bool) -> torch.Tensor:
+def _evaluate(
+    rule: Rule, sample: Sample, costs: ArrayInput, baseline: ArrayInput | None, check: bool
+) -> torch.Tensor:
+    """The rule's surrogate for these costs. Every public estimator calls this."""
     costs = as_tensor(costs).to(sample.log_probs.device)
+    # float32 holds every integer only up to 2**24.
     are_large_integers = not costs.is_floating_point() and (costs.double().abs() > 2**24).any()
-    floats = torch.float64 if are_large_integers else sample.log_probs.dtype
-    costs = costs.to(torch.promote_types(costs.dtype, floats))
-    compute = _wide_terms if costs.dtype == torch.float64 else _terms
-    from_others, given = read_baseline(baseline, sample)
-    advantages = costs if given is None else costs - as_tensor(given).to(costs)[..., None]
-    terms = compute(rule, sample, advantages, from_others, check)
+    float_dtype = torch.float64 if are_large_integers else sample.log_probs.dtype
+    costs = costs.to(torch.promote_types(costs.dtype, float_dtype))
+    compute = _terms_for_float64 if costs.dtype == torch.float64 else _terms_in_jax
+    baseline_from_others, given_baseline = read_baseline(baseline, sample)
+    advantages = (
+        costs if given_baseline is None else costs - as_tensor(given_baseline).to(costs)[..., None]
+    )
+    terms = compute(rule, sample, advantages, baseline_from_others, check)
     return surrogate(torch, torch.detach, sample, costs, terms)
 
 

@@ -1,1 +1,1 @@
-"""Crossing between torch and JAX."""
+"""Moving data between torch and JAX, and running JAX inside a torch process."""

@@ -1,7 +1,11 @@
-"""Every crossing between torch and JAX. Only the private clients' import is in `runtime`."""
+"""Conversions between torch tensors, JAX arrays and NumPy arrays, mostly through DLPack.
+
+`call_jax` runs a JAX function on tensors. Every exchange between torch and JAX goes through this
+module. Only the step that hands a tensor to a private XLA client is in `runtime`.
+"""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +13,10 @@ import numpy as np
 import torch
 from jax import Array
 
-from jaxsample._interop import read_array, read_reals
+from jaxsample._interop import ArrayInput, read_array, read_reals
 from torch_compat._bridge.runtime import adopt, on_device, private_device
+
+T = TypeVar("T")
 
 
 def to_jax(tensor: torch.Tensor, *, copy: bool = True) -> Array:
@@ -24,10 +30,10 @@ def to_jax(tensor: torch.Tensor, *, copy: bool = True) -> Array:
         copy: Give the array its own memory. With `False` a contiguous tensor is shared, and you
             must not write to it while the array, or anything computed from it, is in use.
     """
-    plain = _row_major(_narrow(_plain(tensor)))
-    if copy and plain.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr():
-        plain = plain.clone()
-    return jax.dlpack.from_dlpack(plain)
+    exported = _row_major(_narrow_losslessly(_exportable(tensor)))
+    if copy and exported.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr():
+        exported = exported.clone()
+    return jax.dlpack.from_dlpack(exported)
 
 
 def to_torch(array: Array, *, copy: bool = True) -> torch.Tensor:
@@ -43,84 +49,106 @@ def to_torch(array: Array, *, copy: bool = True) -> torch.Tensor:
 
 
 def call_jax(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Run `function` on pytrees of tensors, which it reads in place and must not keep.
+    """Call a JAX function on pytrees of tensors, and return its results as tensors.
 
-    The results are tensors on the device of the last tensor argument, with indices as int64.
+    It runs on a private client. The function must not keep its arguments, because they may share
+    memory with the tensors. The results are on the device of the last tensor argument, or on the
+    CPU if there is none, and int32 results are widened to int64.
     """
-    if torch.compiler.is_compiling():  # which would try to trace JAX itself
+    if torch.compiler.is_compiling():  # torch.compile would try to trace JAX's own code
         return torch.compiler.disable(_call_jax)(function, arguments)
     return _call_jax(function, arguments)
 
 
-def _call_jax(function: Callable[..., Any], arguments: Any) -> Any:
+def _call_jax(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     tensors = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, torch.Tensor)]
     if any(torch.func.debug_unwrap(tensor) is not tensor for tensor in tensors):
         raise NotImplementedError(
             "torch.func does not apply here: use batch axes and torch.autograd"
         )
     device = tensors[-1].device if tensors else torch.device("cpu")
-    place = private_device(device.index if device.type == "cuda" else None)
-    is_shared = device.type == "cpu" or place.platform != "cpu"
+    jax_device = private_device(device.index if device.type == "cuda" else None)
+    jax_has_device = device.type == "cpu" or jax_device.platform != "cpu"
 
-    def over(leaf: Any) -> Any:
-        # 64-bit values go through the host, where they are narrowed without harm.
+    def convert_argument(leaf: Any) -> Any:
+        # 64-bit values are passed as NumPy arrays. jaxsample narrows those without changing their
+        # meaning, for instance by rescaling weights first.
         if (
             isinstance(leaf, torch.Tensor)
-            and is_shared
+            and jax_has_device
             and leaf.device == device
             and leaf.itemsize < 8
         ):
-            return adopt(_row_major(_plain(leaf)), place)
+            return adopt(_row_major(_exportable(leaf)), jax_device)
         return to_host(leaf)
 
-    def back(array: Array) -> torch.Tensor:
+    def convert_result(array: Array) -> torch.Tensor:
+        # Widening to int64 makes a copy, so an int32 array needs no other.
         tensor = to_torch(array, copy=array.dtype != np.int32)
         return tensor.to(device, torch.int64 if array.dtype == np.int32 else None)
 
-    with on_device(place):
-        return jax.tree.map(back, function(*jax.tree.map(over, arguments)))
+    with on_device(jax_device):
+        return jax.tree.map(convert_result, function(*jax.tree.map(convert_argument, arguments)))
 
 
 def draw_key(generator: torch.Generator | None) -> torch.Tensor:
-    """The two words of a raw key. torch draws them, so its seeds and `vmap` modes apply."""
+    """A raw JAX key, as two uint32 words on the CPU.
+
+    torch draws them, so its seeds and the `randomness` option of `torch.vmap` apply.
+    """
     device = "cpu" if generator is None else generator.device
     return torch.randint(2**32, (2,), generator=generator, device=device).cpu().to(torch.uint32)
 
 
-def as_tensor(values: Any) -> torch.Tensor:
-    """Tensors with their gradients; anything else at NumPy's precision, where torch's rounds."""
-    values = _stacked(values)
+def as_tensor(values: ArrayInput) -> torch.Tensor:
+    """The values as a tensor. A tensor, or a list of tensors, keeps its autograd history.
+
+    Anything else is read through NumPy, because torch would round Python floats to float32.
+    """
+    values = _stack_tensor_list(values)
     if isinstance(values, torch.Tensor):
         return values
     array = read_array(values)
     return torch.tensor(np.array(read_reals(array, "values") if array.dtype == object else array))
 
 
-class _OneIndex(torch.Tensor):
-    """A batch of one. NumPy would take a plain tensor for an integer, and drop the batch axis."""
+class _BatchOfOne(torch.Tensor):
+    """A tensor of one index that cannot be converted to an integer.
 
-    __torch_function__ = torch.nn.Parameter.__torch_function__  # so that results are plain tensors
+    NumPy treats an ordinary tensor of one index as an integer, so indexing an array with it would
+    drop the batch axis.
+    """
+
+    # As with a `Parameter`, operations on this subclass return ordinary tensors.
+    __torch_function__ = torch.nn.Parameter.__torch_function__
 
     def __index__(self) -> NoReturn:
         raise TypeError("a batch of indices is not an integer")
 
 
 def as_batch(indices: torch.Tensor) -> torch.Tensor:
-    return indices.as_subclass(_OneIndex) if indices.shape == (1,) else indices
+    """The indices as a tensor that keeps the batch axis when it indexes a NumPy array."""
+    return indices.as_subclass(_BatchOfOne) if indices.shape == (1,) else indices
 
 
 def to_batches(indices: np.ndarray, size: int) -> list[torch.Tensor]:
-    """Fresh tensors of the int64 that torch wants."""
+    """Copy the indices into int64 tensors of length `size`. The last may be shorter."""
     batches = list(torch.from_dlpack(indices.astype(np.int64)).split(size))
     return list(map(as_batch, batches)) if size == 1 else [*batches[:-1], as_batch(batches[-1])]
 
 
-def to_host(values: Any) -> Any:
-    """A tensor as a NumPy array, shared if it is on the CPU, at its full precision.
+@overload
+def to_host(values: torch.Tensor) -> np.ndarray: ...
+@overload
+def to_host(values: None) -> None: ...
+@overload
+def to_host(values: ArrayInput) -> ArrayInput: ...
+def to_host(values: ArrayInput | None) -> ArrayInput | None:
+    """A tensor as a NumPy array of the same dtype, which shares its memory if it is on the CPU.
 
-    A list of tensors is stacked, and anything else is returned as it is.
+    A list of tensors is stacked first, and anything else is returned as it is.
     """
-    values = _stacked(values)
+    values = _stack_tensor_list(values)
     if not isinstance(values, torch.Tensor):
         return values
     if torch.func.debug_unwrap(values) is not values:
@@ -128,13 +156,14 @@ def to_host(values: Any) -> Any:
             "a sampler cannot be made or read inside torch.vmap or torch.func: draw with "
             "torch_compat.multinomial there, or step many chains with torch_compat.transition"
         )
-    plain = _plain(values).cpu()
-    if plain.dtype == torch.bfloat16:  # which NumPy's DLPack does not know
-        return np.from_dlpack(plain.view(torch.int16)).view(jnp.bfloat16)
-    return np.from_dlpack(plain)
+    exported = _exportable(values).cpu()
+    if exported.dtype == torch.bfloat16:  # NumPy cannot import this dtype through DLPack
+        return np.from_dlpack(exported.view(torch.int16)).view(jnp.bfloat16)
+    return np.from_dlpack(exported)
 
 
-def _stacked(values: Any) -> Any:
+def _stack_tensor_list(values: T) -> T | torch.Tensor:
+    """Stack a list or tuple that holds any tensor. Return anything else as it is."""
     if isinstance(values, list | tuple) and any(
         issubclass(kind, torch.Tensor) for kind in set(map(type, values))
     ):
@@ -142,17 +171,24 @@ def _stacked(values: Any) -> Any:
     return values
 
 
-def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    """DLPack refuses autograd history, and ignores a view's pending negation or conjugation."""
+def _exportable(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor in a form that DLPack exports correctly.
+
+    DLPack refuses a tensor that requires grad, and ignores a view's lazy negation or conjugation.
+    """
     return tensor.detach().resolve_conj().resolve_neg()
 
 
 def _row_major(tensor: torch.Tensor) -> torch.Tensor:
-    """`contiguous` alone keeps any stride on an axis of size 1, which JAX reads as a layout."""
+    """The tensor with row-major strides on every axis.
+
+    `contiguous` alone leaves any stride on an axis of size 1. JAX would read that stride as another
+    layout, which compiled functions refuse.
+    """
     return tensor.contiguous().view(-1).view(tensor.shape)
 
 
-_NARROWER = {
+_NARROW_DTYPES = {
     torch.int64: torch.int32,
     torch.uint64: torch.uint32,
     torch.float64: torch.float32,
@@ -160,10 +196,11 @@ _NARROWER = {
 }
 
 
-def _narrow(tensor: torch.Tensor) -> torch.Tensor:
-    if jax.enable_x64.value or tensor.dtype not in _NARROWER:
+def _narrow_losslessly(tensor: torch.Tensor) -> torch.Tensor:
+    """With x64 off, convert a 64-bit tensor to 32 bits, and raise if that changes any value."""
+    if jax.enable_x64.value or tensor.dtype not in _NARROW_DTYPES:
         return tensor
-    narrow = tensor.to(_NARROWER[tensor.dtype])
+    narrow = tensor.to(_NARROW_DTYPES[tensor.dtype])
     if not ((narrow.to(tensor.dtype) == tensor) | (tensor != tensor)).all():
         raise ValueError(
             f"this {tensor.dtype} tensor has values that {narrow.dtype} cannot hold: "

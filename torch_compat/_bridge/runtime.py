@@ -1,14 +1,15 @@
 """Running JAX inside a torch process without starting JAX's own backends.
 
-Those would make every `fork` warn, and would take memory on every GPU. Private clients do
-neither. They are only semi-public API, so this is the one place that names it.
+Once those backends have started, every `fork` warns and JAX takes memory on every GPU. This module
+creates private XLA clients instead, which do neither. The API for that is only semi-public, so no
+other module uses it.
 """
 
 import contextlib
 import functools
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 from jax.experimental.topologies import get_topology_desc
@@ -17,23 +18,32 @@ from jaxlib import _jax, xla_client
 
 from jaxsample import checks
 
-_threads_are_lost = False
+if TYPE_CHECKING:  # this module is also tested where torch is not installed
+    import torch
+
+_forked_after_jax_ran = False
 
 
 def can_compute() -> bool:
-    """False in a process that was forked after JAX had run, where XLA would hang."""
-    return not _threads_are_lost
+    """Whether JAX can run in this process.
+
+    A forked child does not inherit XLA's threads, so XLA would hang if JAX ran before the fork.
+    """
+    return not _forked_after_jax_ran
 
 
-def private_device(gpu: int | None = None) -> Any:
-    """The CUDA device with this index if JAX has its CUDA plugin, and otherwise the CPU."""
-    if _threads_are_lost:
+def private_device(gpu: int | None = None) -> jax.Device:
+    """A private client's device for the GPU with this index.
+
+    It is the CPU if `gpu` is None, or if JAX has no CUDA plugin.
+    """
+    if _forked_after_jax_ran:
         raise RuntimeError(
             "torch_compat cannot compute in a process that was forked after JAX had run, as XLA "
             "would hang. Sample in the main process, or start workers with 'spawn' or "
             "'forkserver'. Only multinomial, transition and SequentialSampler work here."
         )
-    return _start(gpu)
+    return _start_client(gpu)
 
 
 def on_private_cpu() -> contextlib.AbstractContextManager[None]:
@@ -42,15 +52,21 @@ def on_private_cpu() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def on_device(device: Any) -> Iterator[None]:
-    """Our checks stay on here: torch has no use for an index that marks a bad row."""
+def on_device(device: jax.Device) -> Iterator[None]:
+    """A context in which JAX computes on `device`, with jaxsample's checks turned on.
+
+    Without the checks, a bad row would give an out-of-range index, which torch code cannot use.
+    """
     with jax.default_device(device), checks(True):
         yield
 
 
-def adopt(tensor: Any, device: Any) -> jax.Array:
-    """`jax.dlpack.from_dlpack` for a private device, on which the tensor already lies."""
-    # Given JAX's stream, the producer makes it wait for the work that is pending on its own.
+def adopt(tensor: "torch.Tensor", device: jax.Device) -> jax.Array:
+    """A JAX array that shares the memory of `tensor`, which must already be on `device`.
+
+    This is `jax.dlpack.from_dlpack` for a device of a private client.
+    """
+    # torch is given JAX's CUDA stream, and makes it wait for the work pending on torch's stream.
     stream = None if device.platform == "cpu" else device.get_stream_for_external_ready_events()
     return _jax.dlpack_managed_tensor_to_buffer(
         tensor.__dlpack__(stream=stream), device, stream, None
@@ -58,27 +74,36 @@ def adopt(tensor: Any, device: Any) -> jax.Array:
 
 
 @functools.cache
-def _start(gpu: int | None) -> Any:
-    client: Any
+def _start_client(gpu: int | None) -> jax.Device:
+    """Create a client for one GPU, or for the CPU, and return its only device."""
+    client: Any  # jaxlib's own annotation for a client does not resolve
     if gpu is None:
         client = xla_client.make_cpu_client(num_devices=1)
         return client.local_devices()[0]
-    with contextlib.suppress(NotImplementedError):  # loads the plugins, and starts none of them
+    # Asking for an unknown platform makes JAX load its plugins, without starting any of them.
+    with contextlib.suppress(NotImplementedError):
         get_topology_desc(platform="no such platform")
     if not xla_client.pjrt_plugin_loaded("cuda"):
-        return _start(None)
+        return _start_client(None)
     if not xla_client.pjrt_plugin_initialized("cuda"):
         xla_client.initialize_pjrt_plugin("cuda")
-    # This allocator holds nothing between calls, and waits for pending kernels before it frees.
-    options: Any = {"allocator": "platform", "preallocate": False, "visible_devices": [gpu]}
+    # This allocator keeps no memory between calls, and waits for pending kernels before it frees.
+    options: dict[str, Any] = {
+        "allocator": "platform",
+        "preallocate": False,
+        "visible_devices": [gpu],
+    }
     client = xla_client.make_c_api_client("cuda", {"platform_name": "cuda", **options})
     return client.local_devices()[0]
 
 
-def _note_fork() -> None:
-    global _threads_are_lost
-    _threads_are_lost = bool(_start.cache_info().currsize or get_backend.cache_info().misses)
+def _record_fork() -> None:
+    """In a forked child, record whether the parent had started a private client or a backend."""
+    global _forked_after_jax_ran
+    _forked_after_jax_ran = bool(
+        _start_client.cache_info().currsize or get_backend.cache_info().misses
+    )
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
+    os.register_at_fork(after_in_child=_record_fork)

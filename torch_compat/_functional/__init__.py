@@ -1,1 +1,1 @@
-"""Functions on tensors."""
+"""jaxsample's sampling functions and `MarkovChain`, for torch tensors."""

@@ -1,4 +1,8 @@
-"""`jaxsample.MarkovChain` on tensors. JAX draws; torch differentiates."""
+"""`jaxsample.MarkovChain` for tensors.
+
+JAX makes the draws. When the matrix needs gradients, torch computes the log-probabilities, so that
+autograd can differentiate them.
+"""
 
 import dataclasses
 import functools
@@ -8,10 +12,13 @@ from typing import Any
 import jax
 import numpy as np
 import torch
+from jax import Array
 from torch import Tensor
 
 import jaxsample as js
 from jaxsample._interop import (
+    AnyArray,
+    ArrayInput,
     in_range,
     read_empty_rows,
     read_indices,
@@ -25,16 +32,17 @@ from torch_compat._functional.log_probs import as_floats, is_differentiated
 from torch_compat._functional.step_log_probs import Formula
 from torch_compat._functional.transition import as_dense_matrix
 
-Build = Callable[[Any], js.MarkovChain]
+Build = Callable[[AnyArray], js.MarkovChain]
+"""Builds the JAX chain from the values of a dense matrix, or the stored values of a sparse one."""
 
 
 class MarkovChain:
     """A transition matrix, prepared for O(1) steps: see `jaxsample.MarkovChain`.
 
-    Make one with `from_matrix`, `from_logits` or `from_sparse`. It keeps the values that the
-    matrix had then, so to learn a matrix, make the chain again after each update. Methods take a
-    `generator` in place of a key, and their results lie on the matrix's device. Bad values raise
-    `SamplingError`.
+    Make one with `from_matrix`, `from_logits` or `from_sparse`. The chain does not follow later
+    changes to the matrix, so to learn a matrix, make the chain again after each update. Methods
+    take a `generator` in place of a key, and their results are on the matrix's device. Bad values
+    raise `SamplingError`.
 
     Attributes:
         shape: The shape of the matrix.
@@ -50,17 +58,19 @@ class MarkovChain:
     ) -> None:
         self.shape, self._build, self._device = shape, build, values.device
         self._chain: js.MarkovChain | None = None
+        # The formula is kept only if `log_prob` must be differentiable. Otherwise JAX computes it.
         self._formula = formula if is_differentiated(values) else None
-        # Unlike `clone`, this copy makes `backward` raise if the matrix has changed meanwhile.
+        # This `clamp` only copies. Unlike `clone`, it saves its input for `backward`, which then
+        # raises if the matrix has been changed in place.
         self._values = as_floats(values).clamp(min=-torch.inf) if self._formula else values
 
     @classmethod
-    def from_matrix(cls, matrix: Any, *, empty_rows: str = "raise") -> "MarkovChain":
+    def from_matrix(cls, matrix: ArrayInput, *, empty_rows: str = "raise") -> "MarkovChain":
         """Prepare a dense `[N, M]` or `[N, A, M]` matrix of weights."""
         return cls._from_dense(as_dense_matrix(matrix), empty_rows, is_log=False)
 
     @classmethod
-    def from_logits(cls, logits: Any, *, empty_rows: str = "raise") -> "MarkovChain":
+    def from_logits(cls, logits: ArrayInput, *, empty_rows: str = "raise") -> "MarkovChain":
         """As `from_matrix`, from unnormalised log-probabilities. `-inf` rules out a step."""
         return cls._from_dense(as_dense_matrix(logits), empty_rows, is_log=True)
 
@@ -73,9 +83,10 @@ class MarkovChain:
         build = js.MarkovChain.from_logits if is_log else js.MarkovChain.from_matrix
         formula = step_log_probs.from_logits if is_log else step_log_probs.from_weights
         chain = cls(shape, functools.partial(build, empty_rows=empty_rows), matrix, formula)
-        # A matrix that is being fitted may never be drawn from. Any other is checked by its build.
-        if not (chain._formula and _is_plainly_sound(matrix.detach(), is_log)):
-            chain._prepared()
+        # A matrix that is being fitted may never be drawn from, so its build waits for the first
+        # draw if a quick test shows it to be valid. Any other is built here, which also checks it.
+        if not (chain._formula and _is_valid_without_empty_rows(matrix.detach(), is_log)):
+            chain._jax_chain()
         return chain
 
     @classmethod
@@ -85,27 +96,30 @@ class MarkovChain:
             entries = matrix.to_sparse_coo().coalesce()
             if entries.dense_dim():
                 raise TypeError("a hybrid sparse tensor is not supported: make all its axes sparse")
-            places, values, shape = entries.indices(), entries.values(), tuple(entries.shape)
-            formula = functools.partial(step_log_probs.from_entries, places, shape)
+            coords, values, shape = entries.indices(), entries.values(), tuple(entries.shape)
+            formula = functools.partial(step_log_probs.from_entries, coords, shape)
 
-            def build(values: Any) -> js.MarkovChain:
-                listed = _Entries(to_host(places), np.asarray(values), shape)
-                return js.MarkovChain.from_sparse(listed, empty_rows=empty_rows)
+            def build(values: AnyArray) -> js.MarkovChain:
+                coo = _CooMatrix(to_host(coords), np.asarray(values), shape)
+                return js.MarkovChain.from_sparse(coo, empty_rows=empty_rows)
 
             chain = cls(shape, build, values, formula)
         else:
             prepare = functools.partial(js.MarkovChain.from_sparse, matrix, empty_rows=empty_rows)
             chain = cls(np.shape(matrix), lambda _: prepare(), torch.empty(0), None)
-        chain._prepared()
+        chain._jax_chain()
         return chain
 
-    def _prepared(self) -> js.MarkovChain:
-        def keep(values: Any) -> None:  # the chain stays in JAX, so it is not returned as tensors
+    def _jax_chain(self) -> js.MarkovChain:
+        """The `jaxsample.MarkovChain` that makes the draws, which is built on first use."""
+
+        def build_and_store(values: AnyArray) -> None:
+            # `call_jax` would convert a returned chain's arrays to tensors.
             self._chain = jax.block_until_ready(self._build(values))
 
         if self._chain is None:
             with as_sampling_errors():
-                call_jax(keep, self._values)
+                call_jax(build_and_store, self._values)
             del self._build
             self._values = self._values if self._formula else torch.empty(0)
         assert self._chain is not None
@@ -113,73 +127,93 @@ class MarkovChain:
 
     def step(
         self,
-        states: Any,
-        actions: Any = None,
+        states: ArrayInput,
+        actions: ArrayInput | None = None,
         *,
-        where: Any = None,
+        where: ArrayInput | None = None,
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """Draw each state's successor. Where `where` is False, a chain keeps its state."""
-        chain = self._prepared()
+        chain = self._jax_chain()
 
-        def step(key: Any, states: Any, actions: Any, where: Any) -> Any:
+        def step(
+            key: Array, states: AnyArray, actions: AnyArray | None, where: AnyArray | None
+        ) -> Array:
             return chain.step(key, states, actions, where=where)
 
-        return self._call(step, draw_key(generator), states, actions, where)
+        return self._call_in_jax(step, draw_key(generator), states, actions, where)
 
     def simulate(
         self,
-        states: Any,
+        states: ArrayInput,
         num_steps: int,
-        actions: Any = None,
+        actions: ArrayInput | None = None,
         *,
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """Run a chain from each of `states`, and return `[num_steps, *states.shape]`."""
-        chain = self._prepared()
+        chain = self._jax_chain()
 
-        def simulate(key: Any, states: Any, actions: Any) -> Any:
+        def simulate(key: Array, states: AnyArray, actions: AnyArray | None) -> Array:
             return chain.simulate(key, states, num_steps, actions)
 
-        return self._call(simulate, draw_key(generator), states, actions)
+        return self._call_in_jax(simulate, draw_key(generator), states, actions)
 
     def hitting_times(
-        self, states: Any, targets: Any, max_steps: int, *, generator: torch.Generator | None = None
+        self,
+        states: ArrayInput,
+        targets: ArrayInput | set[Any] | frozenset[Any],
+        max_steps: int,
+        *,
+        generator: torch.Generator | None = None,
     ) -> Tensor:
-        """The steps until each chain first is in a target, or `max_steps + 1` if it is not."""
-        targets = sorted(targets) if isinstance(targets, set | frozenset) else targets
-        run = functools.partial(self._prepared().hitting_times, max_steps=max_steps)
-        return self._call(run, draw_key(generator), states, targets)
+        """The number of steps that a chain from each of `states` takes to first reach a target.
 
-    def log_prob(self, states: Any, successors: Any, actions: Any = None) -> Tensor:
+        `targets` is one state, a vector or set of them, or a boolean for each state. A chain that
+        has not arrived after `max_steps` steps gives `max_steps + 1`.
+        """
+        targets = sorted(targets) if isinstance(targets, set | frozenset) else targets
+        hitting_times = functools.partial(self._jax_chain().hitting_times, max_steps=max_steps)
+        return self._call_in_jax(hitting_times, draw_key(generator), states, targets)
+
+    def log_prob(
+        self, states: ArrayInput, successors: ArrayInput, actions: ArrayInput | None = None
+    ) -> Tensor:
         """The log-probability of each step, differentiable in the matrix or the logits.
 
         The arguments broadcast. An impossible step gives `-inf`, and an index out of range NaN.
         """
         if self._formula is None:
-            return self._call(self._prepared().log_prob, states, successors, actions)
-        given = (x if x is None else to_host(as_tensor(x)) for x in (states, actions))
-        origin = read_state_action(self.shape[:-1], *given)
-        rows, inside = origin.row(self.shape[:-1])
+            return self._call_in_jax(self._jax_chain().log_prob, states, successors, actions)
+        on_host = (x if x is None else to_host(as_tensor(x)) for x in (states, actions))
+        state_action = read_state_action(self.shape[:-1], *on_host)
+        rows, is_in_range = state_action.row(self.shape[:-1])
         successors = read_indices(to_host(as_tensor(successors)), "successors")
-        inside = inside & in_range(successors, self.shape[-1])
-        steps = (np.where(inside, part, 0) for part in (rows, origin.states, successors))
-        found = self._formula(self._values, *(as_tensor(x).to(self._device).long() for x in steps))
-        return torch.where(as_tensor(inside).to(self._device), found, torch.nan)
+        is_in_range = is_in_range & in_range(successors, self.shape[-1])
+        # The formula needs indices in range, so the others become 0 here and NaN in the result.
+        steps = (np.where(is_in_range, part, 0) for part in (rows, state_action.states, successors))
+        log_probs = self._formula(
+            self._values, *(as_tensor(x).to(self._device).long() for x in steps)
+        )
+        return torch.where(as_tensor(is_in_range).to(self._device), log_probs, torch.nan)
 
-    def _call(self, method: Callable[..., Any], *arguments: Any) -> Tensor:
+    def _call_in_jax(self, method: Callable[..., Array], *arguments: ArrayInput | None) -> Tensor:
+        """Call a method of the JAX chain, with its arguments moved to the matrix's device."""
         tensors = (x if x is None else as_tensor(x).to(self._device) for x in arguments)
         with as_sampling_errors():
             return call_jax(method, *tensors)
 
     def __getstate__(self) -> dict[str, Any]:
-        """With NumPy's arrays, so that unpickling starts no backend."""
+        """Pickle the JAX chain as NumPy arrays, so that unpickling starts no JAX backend."""
         return vars(self) | {"_chain": jax.device_get(self._chain)}
 
 
 @dataclasses.dataclass
-class _Entries:
-    """As much of a SciPy COO matrix as `from_sparse` reads, so that SciPy is not needed."""
+class _CooMatrix:
+    """The part of SciPy's COO interface that `jaxsample.MarkovChain.from_sparse` reads.
+
+    It lets a sparse tensor be passed there without depending on SciPy.
+    """
 
     coords: np.ndarray
     data: np.ndarray
@@ -189,10 +223,11 @@ class _Entries:
     def nnz(self) -> int:
         return len(self.data)
 
-    def tocoo(self) -> "_Entries":
+    def tocoo(self) -> "_CooMatrix":
         return self
 
 
-def _is_plainly_sound(matrix: Tensor, is_log: bool) -> bool:
-    peaks = matrix.amax(-1)
-    return bool(peaks.isfinite().all() and (is_log or (peaks.min() > 0 and matrix.min() >= 0)))
+def _is_valid_without_empty_rows(matrix: Tensor, is_log: bool) -> bool:
+    """Whether the matrix has no bad value and every row can be drawn from."""
+    row_max = matrix.amax(-1)
+    return bool(row_max.isfinite().all() and (is_log or (row_max.min() > 0 and matrix.min() >= 0)))

@@ -1,7 +1,11 @@
-"""`torch.multinomial`, exactly."""
+"""An exact replacement for `torch.multinomial`.
+
+The draw is a torch custom op, so `torch.compile` does not trace into it and `torch.vmap` uses the
+rule below. The op draws on the host if the input is small or JAX cannot run, and otherwise in JAX.
+"""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from jax import Array
@@ -13,6 +17,9 @@ from torch_compat._bridge.errors import SamplingError, as_sampling_errors
 from torch_compat._bridge.runtime import can_compute
 from torch_compat._functional.host_draws import draw_on_host
 from torch_compat._tuning import MAX_HOST_DRAW_SIZE
+
+if TYPE_CHECKING:
+    from torch._functorch.autograd_function import VmapInfo
 
 
 def multinomial(
@@ -31,7 +38,7 @@ def multinomial(
     Args:
         input: Rows of any batch shape and real dtype, with up to 2**31 - 1 categories.
         num_samples: Draws from each row.
-        replacement: Whether an index may come again.
+        replacement: Whether an index may be drawn more than once.
         generator: The source of randomness; by default, torch's global generator.
         out: An int64 tensor to resize and write into.
         allow_short: Without replacement, fill up a row that has too few non-zero weights with
@@ -51,12 +58,14 @@ def multinomial(
     if out is not None and out.dtype != torch.int64:
         raise SamplingError(f"out must be an int64 tensor, got {out.dtype}")
     weights = as_tensor(input).detach()
-    indices = _draw(weights, draw_key(generator), num_samples, replacement, allow_short)
+    indices = _multinomial_op(weights, draw_key(generator), num_samples, replacement, allow_short)
     return indices if out is None else out.resize_(indices.shape).copy_(indices)
 
 
 @torch.library.custom_op("jaxsample::multinomial", mutates_args=())
-def _draw(input: Tensor, key: Tensor, count: int, replacement: bool, allow_short: bool) -> Tensor:
+def _multinomial_op(
+    input: Tensor, key: Tensor, count: int, replacement: bool, allow_short: bool
+) -> Tensor:
     with as_sampling_errors():
         count = read_count(count, "num_samples", 1)
         is_distinct = must_avoid_repeats(count, replacement)
@@ -64,48 +73,64 @@ def _draw(input: Tensor, key: Tensor, count: int, replacement: bool, allow_short
         is_small = input.is_cpu and max(input.numel(), rows * count) <= MAX_HOST_DRAW_SIZE
         draw = draw_on_host if is_small or not can_compute() else _draw_in_jax
         indices = draw(input, key, count, is_distinct, allow_short)
-    return _fill_up(indices, input) if allow_short and is_distinct else indices
+    return _fill_short_rows(indices, input) if allow_short and is_distinct else indices
 
 
 def _draw_in_jax(
     input: Tensor, key: Tensor, count: int, is_distinct: bool, allow_short: bool
 ) -> Tensor:
-    def draw(key: Array, weights: AnyArray) -> Array:
+    def draw_indices(key: Array, weights: AnyArray) -> Array:
         replace = not is_distinct
         return draw_weighted("multinomial", key, weights, (count,), replace, True, allow_short)
 
-    indices = call_jax(draw, key, input)
+    indices = call_jax(draw_indices, key, input)
+    # JAX puts draws with replacement on the first axis, and torch puts them on the last.
     return indices if is_distinct else indices.movedim(0, -1).contiguous()
 
 
-def _fill_up(indices: Tensor, weights: Tensor) -> Tensor:
-    """Give the slots after a row's last drawable item to its first items of zero weight."""
+def _fill_short_rows(indices: Tensor, weights: Tensor) -> Tensor:
+    """Fill the slots left after a row's non-zero weights with its first items of zero weight."""
     is_zero = weights == 0
-    drawable = weights.shape[-1] - is_zero.sum(-1, keepdim=True)
-    nth_zero = torch.arange(1, indices.shape[-1] + 1, device=indices.device) - drawable
+    nonzero_count = weights.shape[-1] - is_zero.sum(-1, keepdim=True)
+    # This counts the slots that need filling from 1, and is at most 0 in the others.
+    nth_zero = torch.arange(1, indices.shape[-1] + 1, device=indices.device) - nonzero_count
     if not (nth_zero > 0).any():
         return indices
-    zeros = torch.searchsorted(is_zero.cumsum(-1).contiguous(), nth_zero.contiguous())
-    return torch.where(nth_zero > 0, zeros, indices)
+    zero_indices = torch.searchsorted(is_zero.cumsum(-1).contiguous(), nth_zero.contiguous())
+    return torch.where(nth_zero > 0, zero_indices, indices)
 
 
-@_draw.register_fake
+@_multinomial_op.register_fake
 def _(input: Tensor, key: Tensor, count: int, replacement: bool, allow_short: bool) -> Tensor:
     return input.new_empty((*input.shape[:-1], count), dtype=torch.int64)
 
 
-@_draw.register_vmap
+@_multinomial_op.register_vmap
 def _(
-    info: Any, axes: Any, input: Tensor, key: Tensor, count: int, replacement: bool, short: bool
+    info: "VmapInfo",
+    in_dims: tuple[int | None, ...],
+    input: Tensor,
+    key: Tensor,
+    count: int,
+    replacement: bool,
+    allow_short: bool,
 ) -> tuple[Tensor, int]:
-    input_axis, key_axis = axes[:2]
-    if key_axis is None:  # randomness="same"
-        lanes = [_draw(lane, key, count, replacement, short) for lane in input.unbind(input_axis)]
+    """The `torch.vmap` rule. It returns the indices, and which of their axes is the mapped one."""
+    input_axis, key_axis = in_dims[:2]
+    if key_axis is None:  # randomness="same", so each lane draws with the same key
+        assert input_axis is not None
+        lanes = [
+            _multinomial_op(lane, key, count, replacement, allow_short)
+            for lane in input.unbind(input_axis)
+        ]
         return torch.stack(lanes), 0
-    key = key.select(key_axis, 0)  # rows and draws are independent already
+    # One lane's key serves them all, because the rows and draws of one call are independent.
+    key = key.select(key_axis, 0)
     if input_axis is not None:
-        return _draw(input.movedim(input_axis, 0), key, count, replacement, short), 0
-    if replacement or count == 1:
-        drawn = _draw(input, key, info.batch_size * count, True, short)
+        rows = input.movedim(input_axis, 0)
+        return _multinomial_op(rows, key, count, replacement, allow_short), 0
+    if replacement or count == 1:  # the lanes share their weights, so one long draw is split up
+        drawn = _multinomial_op(input, key, info.batch_size * count, True, allow_short)
         return drawn.unflatten(-1, (info.batch_size, count)), input.ndim - 1
-    return _draw(input.expand(info.batch_size, *input.shape), key, count, False, short), 0
+    rows = input.expand(info.batch_size, *input.shape)
+    return _multinomial_op(rows, key, count, False, allow_short), 0

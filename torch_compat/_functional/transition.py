@@ -1,16 +1,23 @@
-"""`torch.multinomial(matrix[states], 1)`, exactly and without the copy of the rows."""
+"""An exact `torch.multinomial(matrix[states], 1)`, which copies no rows when it runs in JAX.
+
+As in `multinomial`, the draw is a torch custom op, so that it works under `torch.compile` and
+`torch.vmap`. The op draws on the host if it needs few rows or JAX cannot run, and otherwise in JAX.
+"""
 
 import functools
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from jax import Array
 from torch import Tensor
 
 import jaxsample as js
 from jaxsample._interop import (
     MESSAGES,
+    AnyArray,
+    ArrayInput,
     Fault,
     Weights,
     in_range,
@@ -26,13 +33,16 @@ from torch_compat._bridge.runtime import can_compute
 from torch_compat._functional.host_draws import draw_on_host
 from torch_compat._tuning import MAX_HOST_DRAW_SIZE
 
+if TYPE_CHECKING:
+    from torch._functorch.autograd_function import VmapInfo
+
 
 def transition(
-    matrix: Any,
-    states: Any,
-    actions: Any = None,
+    matrix: ArrayInput,
+    states: ArrayInput,
+    actions: ArrayInput | None = None,
     *,
-    where: Any = None,
+    where: ArrayInput | None = None,
     generator: torch.Generator | None = None,
 ) -> Tensor:
     """Draw each state's successor from its row of `matrix`, as `jaxsample.transition` does.
@@ -43,8 +53,8 @@ def transition(
         matrix: `[N, M]` weights, or `[N, A, M]` with `actions`. Rows need no normalising.
         states: Integers below N, of any shape.
         actions: Integers below A, which broadcast against `states`.
-        where: Booleans that do so too. Where it is False, a chain keeps its state, and neither
-            that nor its row is checked.
+        where: Booleans, which also broadcast against `states`. Where it is False, a chain keeps its
+            state, and neither that state nor its row is checked.
         generator: The source of randomness; by default, torch's global generator.
 
     Returns:
@@ -61,10 +71,11 @@ def transition(
     per_chain = [
         x if x is None else as_tensor(x).to(matrix.device) for x in (states, actions, where)
     ]
-    return _step(matrix, draw_key(generator), *per_chain)
+    return _transition_op(matrix, draw_key(generator), *per_chain)
 
 
-def as_dense_matrix(matrix: Any) -> Tensor:
+def as_dense_matrix(matrix: ArrayInput) -> Tensor:
+    """The matrix as a tensor. A sparse matrix, or a data frame with misordered columns, raises."""
     require_aligned(matrix)
     if not hasattr(matrix, "todense") and (tensor := as_tensor(matrix)).layout == torch.strided:
         return tensor
@@ -72,41 +83,49 @@ def as_dense_matrix(matrix: Any) -> Tensor:
 
 
 @torch.library.custom_op("jaxsample::transition", mutates_args=())
-def _step(
+def _transition_op(
     matrix: Tensor, key: Tensor, states: Tensor, actions: Tensor | None, where: Tensor | None
 ) -> Tensor:
     with as_sampling_errors():
         require_matrix_shape(tuple(matrix.shape))
-        chains = math.prod(_shape_of_chains(states, actions))
-        is_small = chains * matrix.shape[-1] <= MAX_HOST_DRAW_SIZE
-        # A 64-bit matrix would be narrowed whole, however few of its rows are needed.
-        needs_few_rows = matrix.itemsize == 8 and chains < math.prod(matrix.shape[:-1])
+        num_chains = math.prod(_shape_of_chains(states, actions))
+        is_small = num_chains * matrix.shape[-1] <= MAX_HOST_DRAW_SIZE
+        # For JAX, all of a 64-bit matrix would be narrowed, however few of its rows are needed.
+        needs_few_rows = matrix.itemsize == 8 and num_chains < math.prod(matrix.shape[:-1])
         if (matrix.is_cpu and (is_small or needs_few_rows)) or not can_compute():
-            return _step_on_host(matrix, key, states, actions, where)
+            return _transition_on_host(matrix, key, states, actions, where)
 
-        def draw(key: Any, states: Any, actions: Any, where: Any, matrix: Any) -> Any:
+        def draw_successors(
+            key: Array,
+            states: AnyArray,
+            actions: AnyArray | None,
+            where: AnyArray | None,
+            matrix: AnyArray,
+        ) -> Array:
             return js.transition(key, matrix, states, actions, where=where)
 
-        successors = call_jax(draw, key, states, actions, where, matrix)
+        successors = call_jax(draw_successors, key, states, actions, where, matrix)
+        # A state that is kept may not fit JAX's int32, so it is copied from the input.
         return successors if where is None else successors.where(where, states.long())
 
 
-def _step_on_host(
+def _transition_on_host(
     matrix: Tensor, key: Tensor, states: Tensor, actions: Tensor | None, where: Tensor | None
 ) -> Tensor:
-    weights, given = Weights(to_host(matrix)), (to_host(states), to_host(actions))
-    origin = read_state_action(weights.batch_shape, *given)
-    mask = read_where(to_host(where), origin.shape)
-    locate = functools.partial(locate_step_fault, weights, *given, mask)
-    moves, *parts = np.broadcast_arrays(True if mask is None else mask, *origin.parts)
-    rows = tuple(part[moves] for part in parts)
-    kinds = Fault.STATE_RANGE, Fault.ACTION_RANGE
-    for part, size, fault in zip(rows, weights.batch_shape, kinds, strict=False):
+    """Gather the rows of the chains that move, and draw from them without JAX."""
+    weights, host_indices = Weights(to_host(matrix)), (to_host(states), to_host(actions))
+    state_action = read_state_action(weights.batch_shape, *host_indices)
+    mask = read_where(to_host(where), state_action.shape)
+    locate = functools.partial(locate_step_fault, weights, *host_indices, mask)
+    is_moving, *parts = np.broadcast_arrays(True if mask is None else mask, *state_action.parts)
+    rows = tuple(part[is_moving] for part in parts)
+    range_faults = Fault.STATE_RANGE, Fault.ACTION_RANGE
+    for part, size, fault in zip(rows, weights.batch_shape, range_faults, strict=False):
         if not in_range(part, size).all():
             raise ValueError(MESSAGES[fault] + locate(fault))
-    successors = np.array(np.broadcast_to(given[0], moves.shape), np.int64)
+    successors = np.array(np.broadcast_to(host_indices[0], is_moving.shape), np.int64)
     drawn = draw_on_host(matrix[tuple(map(torch.from_numpy, rows))], key, 1, locate=locate)
-    successors[moves] = drawn.cpu().numpy()[:, 0]
+    successors[is_moving] = drawn.cpu().numpy()[:, 0]
     return torch.from_numpy(successors).to(matrix.device)
 
 
@@ -114,32 +133,40 @@ def _shape_of_chains(states: Tensor, actions: Tensor | None) -> torch.Size:
     return states.shape if actions is None else torch.broadcast_shapes(states.shape, actions.shape)
 
 
-@_step.register_fake
+@_transition_op.register_fake
 def _(
     matrix: Tensor, key: Tensor, states: Tensor, actions: Tensor | None, where: Tensor | None
 ) -> Tensor:
     return matrix.new_empty(_shape_of_chains(states, actions), dtype=torch.int64)
 
 
-@_step.register_vmap
-def _(info: Any, axes: Any, *arguments: Any) -> tuple[Tensor, int]:
-    def in_lane(lane: int) -> Tensor:
-        own = (x if a is None else x.select(a, lane) for x, a in zip(arguments, axes, strict=True))
-        return _step(*own)
+@_transition_op.register_vmap
+def _(info: "VmapInfo", in_dims: tuple[int | None, ...], *arguments: Any) -> tuple[Tensor, int]:
+    """The `torch.vmap` rule. It returns the successors, and which axis is the mapped one."""
 
-    # Lanes go one by one with randomness="same", or if each has a matrix with actions.
-    if axes[1] is None or (axes[0] is not None and arguments[3] is not None):
-        return torch.stack([in_lane(lane) for lane in range(info.batch_size)]), 0
+    def step_one_lane(lane: int) -> Tensor:
+        lane_arguments = (
+            x if axis is None else x.select(axis, lane)
+            for x, axis in zip(arguments, in_dims, strict=True)
+        )
+        return _transition_op(*lane_arguments)
+
+    matrix_axis, key_axis = in_dims[:2]
+    has_actions = arguments[3] is not None
+    # The lanes run one at a time if they share a key (randomness="same"), or if each has its own
+    # matrix and the action axis, which would select that matrix below, is already in use.
+    if key_axis is None or (matrix_axis is not None and has_actions):
+        return torch.stack([step_one_lane(lane) for lane in range(info.batch_size)]), 0
     # The lanes become a last axis, which broadcasts as the chains' other axes do.
-    matrix, key = arguments[0], arguments[1].select(axes[1], 0)
+    matrix, key = arguments[0], arguments[1].select(key_axis, 0)
     states, actions, where = (
         x if x is None else x[..., None] if axis is None else x.movedim(axis, -1)
-        for x, axis in zip(arguments[2:], axes[2:], strict=True)
+        for x, axis in zip(arguments[2:], in_dims[2:], strict=True)
     )
-    if axes[0] is not None:  # a lane's own matrix is chosen as an action would be
-        matrix = matrix.movedim(axes[0], 1)
+    if matrix_axis is not None:  # each lane selects its own matrix by using its number as an action
+        matrix = matrix.movedim(matrix_axis, 1)
         actions = torch.arange(info.batch_size, device=matrix.device)
     assert states is not None
     states = states.expand(*states.shape[:-1], info.batch_size)
-    successors = _step(matrix, key, states, actions, where)
+    successors = _transition_op(matrix, key, states, actions, where)
     return successors, successors.ndim - 1

@@ -1,7 +1,8 @@
-"""What each training stack would get wrong in silence, put right or refused as a pass starts.
+"""Workarounds for training frameworks that would silently shard or resume a sampler wrongly.
 
-A stack shows itself to a sampler only through the call stack. That is read here alone, once for
-each pass.
+Each framework has a module whose `adjust_pass` corrects a pass (one iteration over a sampler) as it
+starts, or raises if it cannot. A sampler can learn which framework is calling it only from the call
+stack. Only this package reads the call stack, and it does so once for each pass.
 """
 
 import sys
@@ -13,8 +14,10 @@ __all__ = ["PassStart", "meet_trainers"]
 
 
 def meet_trainers(start: PassStart) -> None:
-    callers = Callers(sys._getframe(1))
-    # torchdata comes last, as it judges the epoch that the others have settled.
-    for stack in lightning, ignite, accelerate, transformers, torchdata:
-        with callers.recognising(stack.__name__.rpartition(".")[2]):
-            stack.meet(callers, start)
+    """Let the workarounds for each framework on the call stack update `start`, or raise."""
+    callers = Callers(sys._getframe(1))  # leaves out this frame, which holds `callers`
+    # The order matters. transformers reads what accelerate records, and torchdata checks the epoch
+    # that the others have chosen.
+    for framework in lightning, ignite, accelerate, transformers, torchdata:
+        with callers.warn_if_unrecognised(framework.__name__.rpartition(".")[2]):
+            framework.adjust_pass(callers, start)
