@@ -1,1 +1,1 @@
-"""Which items a pass holds: its seed, its epoch, its shard, and their saved form."""
+"""What decides the items of one pass over a sampler: its seed, epoch, shard and saved state."""

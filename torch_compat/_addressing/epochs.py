@@ -1,4 +1,19 @@
-"""Where each pass of a seeded sampler starts. docs/torch.md has these rules as a table."""
+"""The rules that decide where each pass of a seeded sampler starts.
+
+A pass is one iteration over a sampler. docs/torch.md has these rules as a table:
+
+- Until `set_epoch` is called, the epoch advances by itself. An unsharded sampler advances as a pass
+  starts. A sharded one advances only as a pass finishes, so that a rank that peeks at a batch stays
+  in step with the other ranks.
+- After `set_epoch`, the epoch is fixed. A sharded sampler repeats that epoch's order in every pass,
+  as torch's does. An unsharded one gives each further pass a new order.
+- `seek` and a loaded state start one pass in the middle of an epoch, and later passes follow the
+  rules above.
+
+Fabric and Accelerate count epochs from 0 in each process, even after a resume. This module
+therefore separates a *number*, which is what a caller passes to `set_epoch`, from the *epoch* that
+it stands for. After a resume in epoch 5, the number 0 stands for epoch 5, and then 1 for epoch 6.
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -7,84 +22,134 @@ from jaxsample._interop import MAX_EPOCH, ORDER_VERSION
 
 
 class Position(NamedTuple):
+    """A point in a sampler's order. The field names are also keys of the saved state.
+
+    Attributes:
+        epoch: The epoch.
+        repeat: The number of earlier passes over this epoch. Each value gives a different order.
+        consumed: The number of items that all ranks together have taken.
+        order_version: The version of the ordering algorithm. It is an earlier one only in a pass
+            that continues a state from an earlier release.
+    """
+
     epoch: int = 0
-    repeat: int = 0  # earlier passes over this epoch; each count has an order of its own
-    consumed: int = 0  # items, over all ranks
-    order_version: int = ORDER_VERSION  # an earlier one only in the rest of a saved pass
+    repeat: int = 0
+    consumed: int = 0
+    order_version: int = ORDER_VERSION
+
+
+class Renumbering(NamedTuple):
+    """A number that was passed to `set_epoch`, and the epoch that it stands for."""
+
+    number: int
+    epoch: int
 
 
 @dataclasses.dataclass
 class Epochs:
-    """The position of the next pass, and what moves it.
+    """The position at which a sampler's next pass starts, and the events that move it.
 
-    Fabric and Accelerate count epochs from 0 in each process, even after a resume. So a number
-    below the resumed epoch stands for that epoch, and the next number for the next one.
+    Positions are often compared with `is`. A pass keeps the very object that it started from, so
+    identity tells whether anything has replaced `upcoming` since, even with an equal value.
+
+    Attributes:
+        is_sharded: Whether the sampler serves one rank's share of the order.
+        is_endless: Whether a pass continues from one epoch into the next, and so never finishes.
+        is_set: Whether `set_epoch` has fixed the epoch, so that it does not advance by itself.
+        upcoming: Where the next pass starts.
+        seek_position: The position that `seek` chose. It is kept until a pass starts in another
+            epoch, so that `set_epoch` can return to it after a peek at the first batch.
+        resume_epoch: The epoch that `seek` chose, until the next pass starts.
+        requests: The numbers passed to `set_epoch` since the latest `seek` or start of a pass.
+        renumbering: How the caller's numbers map to epochs, if the two differ.
+        applied_early: A number that was applied before the trainer passed it to `set_epoch`, as
+            Lightning starts its loader first. The trainer's own call is then ignored.
     """
 
     is_sharded: bool = False
     is_endless: bool = False
-    is_set: bool = False  # by `set_epoch`, after which the epoch no longer runs on
+    is_set: bool = False
     upcoming: Position = dataclasses.field(default_factory=Position)
-    seek_position: Position | None = None  # kept until a pass starts in another epoch
-    resume_epoch: int | None = None  # that of a `seek` after which no pass has started yet
-    requests: tuple[int, ...] = ()  # the numbers given to `set_epoch` since a pass last started
-    renumbering: tuple[int, int] | None = None  # a caller's number, and the epoch it stood for
-    applied_early: int | None = None  # a number that a trainer has yet to give to `set_epoch`
+    seek_position: Position | None = None
+    resume_epoch: int | None = None
+    requests: tuple[int, ...] = ()
+    renumbering: Renumbering | None = None
+    applied_early: int | None = None
 
     def set_epoch(self, number: int) -> None:
-        is_applied, self.applied_early = number == self.applied_early, None
-        if is_applied:
+        """Fix the epoch at the one that `number` stands for."""
+        is_already_applied, self.applied_early = number == self.applied_early, None
+        if is_already_applied:
             return
+        # Just after a seek, a lower number is taken to come from a count that has restarted.
         epoch = max(number, self.resume_epoch or 0)
-        if self.renumbering and number - self.renumbering[0] in (0, 1):
-            epoch = self.renumbering[1] + number - self.renumbering[0]
+        # A renumbering holds only while the caller repeats its number or counts on by one.
+        if self.renumbering and number - self.renumbering.number in (0, 1):
+            epoch = self.renumbering.epoch + number - self.renumbering.number
         self.is_set, self.requests = True, (*self.requests, number)
         self.go_to(epoch)
 
     def go_to(self, epoch: int) -> None:
-        """Start `epoch` again, or the part of it that `seek` chose."""
+        """Make the next pass start at the beginning of `epoch`, or where `seek` chose in it.
+
+        An endless sampler that is already in `epoch` keeps its position.
+        """
         if not (self.is_endless and epoch == self.upcoming.epoch):
             sought = self.seek_position
             self.upcoming = sought if sought and sought.epoch == epoch else Position(epoch)
 
     def seek(self, position: Position) -> None:
+        """Make the next pass start at `position`. Moving to another epoch undoes `set_epoch`."""
         self.is_set &= position.epoch == self.upcoming.epoch
         self.upcoming = self.seek_position = position
         self.resume_epoch, self.requests = position.epoch, ()
         self.renumbering = self.applied_early = None
 
-    def begin(self) -> None:
-        """A pass has started from `upcoming`."""
+    def record_start(self) -> None:
+        """Record that a pass has started from `upcoming`."""
         start = self.upcoming
+        # From here on, the caller's latest number stands for the epoch of this pass.
         if self.requests:
             number = self.requests[-1]
-            self.renumbering = None if number == start.epoch else (number, start.epoch)
+            self.renumbering = None if number == start.epoch else Renumbering(number, start.epoch)
         elif self.renumbering:
-            self.renumbering = self.renumbering[0], start.epoch
+            self.renumbering = Renumbering(self.renumbering.number, start.epoch)
         if self.seek_position and self.seek_position.epoch != start.epoch:
             self.seek_position = None
         self.resume_epoch, self.requests = None, ()
         if not (self.is_sharded or self.is_endless):
-            self.upcoming = self._after(start)
+            self.upcoming = self._start_after(start)
 
-    def finish(self, start: Position) -> None:
-        """The pass from `start` has handed out its last item."""
-        is_waiting = self.is_sharded and self.upcoming.epoch == start.epoch and not self.is_sought
-        if is_waiting or self.upcoming is start:
-            self.upcoming = self._after(start)
+    def record_finish(self, start: Position) -> None:
+        """Record that the pass that began at `start` has yielded its last item."""
+        # A shard advances here, unless `seek` or a change of epoch has chosen its next pass.
+        shard_must_advance = (
+            self.is_sharded and self.upcoming.epoch == start.epoch and not self.is_sought
+        )
+        if shard_must_advance or self.upcoming is start:
+            self.upcoming = self._start_after(start)
 
-    def load(self, saved: Position, was_set: bool, was_finished: bool) -> None:
-        """A pass has started from a saved state."""
+    def record_load(self, saved: Position, was_set: bool, was_finished: bool) -> None:
+        """Record that a pass has started from a saved state.
+
+        Args:
+            saved: The position in the state.
+            was_set: Whether `set_epoch` had fixed the epoch when the state was saved.
+            was_finished: Whether nothing remains to be read of the saved pass.
+        """
         number = self.requests[-1] if self.requests else None
         if number is not None and number > saved.epoch:
-            return  # the caller has chosen a later epoch for the passes that follow
+            return  # The caller has chosen a later epoch for the passes that follow.
         self.is_set = was_set or number == saved.epoch
         self.upcoming, self.seek_position = saved, None
-        self.begin()
+        self.record_start()
         if was_finished and number is not None and (number < saved.epoch or number == 0):
-            # The first epoch of a count that restarted is the one after the finished pass.
-            self.upcoming, self.renumbering = Position(saved.epoch + 1), (number, saved.epoch)
+            # The caller's count has restarted. As the saved pass is over, the first epoch that
+            # the caller reads must be the one after it.
+            self.upcoming = Position(saved.epoch + 1)
+            self.renumbering = Renumbering(number, saved.epoch)
         elif self.is_sharded and not self.is_endless:
+            # If the loaded pass is abandoned, the next one reads the whole epoch.
             self.upcoming = Position(saved.epoch)
 
     @property
@@ -93,14 +158,18 @@ class Epochs:
         return self.upcoming is self.seek_position
 
     def for_shard(self) -> "Epochs":
-        """Only what `set_epoch` or `seek` chose, as ranks may have made different passes."""
+        """Return a copy for a new shard, which keeps only what `set_epoch` or `seek` chose.
+
+        Progress from earlier passes is dropped, because ranks may have made different passes.
+        """
         start = self.seek_position or Position()
         shard = dataclasses.replace(self, is_sharded=True, upcoming=start)
         if self.is_set:
             shard.go_to(self.upcoming.epoch)
         return shard
 
-    def _after(self, start: Position) -> Position:
+    def _start_after(self, start: Position) -> Position:
+        """Return the start of the pass that follows the one that began at `start`."""
         if not self.is_set:
             return Position((start.epoch + 1) % (MAX_EPOCH + 1))
         return Position(start.epoch, 0 if self.is_sharded else start.repeat + 1)

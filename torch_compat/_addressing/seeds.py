@@ -1,4 +1,4 @@
-"""Seeds that the user chose, and seeds drawn from a torch generator."""
+"""Drawing a sampler's seed from a torch generator, and saving that generator's state."""
 
 import base64
 from collections.abc import Callable
@@ -10,21 +10,23 @@ import torch
 from torch_compat._bridge.dlpack import draw_key
 
 SeedLike = int | jax.Array
-Draw = Callable[[torch.Generator | None], int]
+SeedSource = Callable[[torch.Generator | None], int]
+"""Either `draw_seed` or `peek_seed`."""
 
 
-def draw(generator: torch.Generator | None) -> int:
+def draw_seed(generator: torch.Generator | None) -> int:
+    """Return a 64-bit seed from `generator`, or from torch's global generator if it is None."""
     high, low = draw_key(generator).tolist()
     return high << 32 | low
 
 
-def peek(generator: torch.Generator | None) -> int:
-    """The seed that `draw` would give, without advancing the generator."""
-    return draw((generator or torch.default_generator).clone_state())
+def peek_seed(generator: torch.Generator | None) -> int:
+    """Return the seed that `draw_seed` would give, without advancing the generator."""
+    return draw_seed((generator or torch.default_generator).clone_state())
 
 
 def save_generator(generator: torch.Generator | None) -> dict[str, Any]:
-    """A sampler's own generator. The global one is the program's to save."""
+    """Return the state of a sampler's own generator. The program saves the global one itself."""
     if generator is None:
         return {}
     state = base64.b64encode(generator.get_state().numpy().data).decode()
@@ -32,7 +34,11 @@ def save_generator(generator: torch.Generator | None) -> dict[str, Any]:
 
 
 def restore_generator(generator: torch.Generator | None, saved: dict[str, Any]) -> None:
-    """Leaves alone a generator that the program has seeded anew, as for the coming epoch."""
+    """Restore what `save_generator` returned, if the device type and initial seed still match.
+
+    Another seed means that the program has reseeded the generator, for instance for the coming
+    epoch, and that choice is kept.
+    """
     seeded_as = saved.get("device"), saved.get("seed")
     if generator is not None and seeded_as == (generator.device.type, generator.initial_seed()):
         state = bytearray(base64.b64decode(saved["state"]))

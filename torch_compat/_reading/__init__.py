@@ -1,1 +1,1 @@
-"""From a place in an order to the indices and batches that a loader gets."""
+"""Turning positions in a sampler's order into the indices and batches that a loader gets."""

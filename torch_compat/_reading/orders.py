@@ -1,4 +1,10 @@
-"""What a pass reads. An order is fixed as the pass starts, whatever then happens to the data."""
+"""Orders, which say what item a sampler yields at each position of an epoch.
+
+An `Order` wraps a jaxsample stream, together with the fields that identify it in a saved state.
+Each pass supplies its own seed and epoch through a `Reader`, so the stream's own seed is unused.
+A pass gets its order as it starts, and later changes to the sampler's data do not affect that
+order. The exceptions are the orders over priorities and growing episodes, which read live data.
+"""
 
 import contextlib
 import functools
@@ -18,33 +24,39 @@ from torch_compat._reading.reader import Reader
 from torch_compat._tuning import MAX_EPOCHS_PER_BLOCK, MAX_WEIGHTS_COMPARED_PER_ITEM
 
 
-class Watcher(Protocol):
+class OpenPass(Protocol):
+    """What an order needs of a `Pass` that is reading it."""
+
     def discard_unread(self) -> None: ...
 
 
 def build_on_host(build: Callable[[], Stream]) -> Stream:
-    """A stream whose arrays are NumPy's, so that unpickling it starts no backend."""
+    """Return `build()` with NumPy arrays, so that unpickling the stream starts no JAX backend."""
     with on_private_cpu():
         return jax.device_get(build())
 
 
 def read_keys(keys: Any) -> np.ndarray:
-    """A copy of a sequence of dataset keys: int64 if they are integers, and otherwise objects."""
-    with contextlib.suppress(ValueError, RuntimeError):  # keys of different shapes
+    """Copy a sequence of dataset keys into an array: int64 if they fit, and otherwise objects."""
+    with contextlib.suppress(ValueError, RuntimeError):  # The keys may differ in shape.
         array = np.asarray(read_array(to_host(keys)))
         if array.ndim == 1 and array.dtype.kind in "iu" and array.max(initial=0) < 2**63:
             return array.astype(np.int64)
-    return np.fromiter((keys[place] for place in range(len(keys))), object, len(keys))
+    return np.fromiter((keys[i] for i in range(len(keys))), object, len(keys))
 
 
 class Order:
-    """The indices of a stream, or of an empty split if it is None.
+    """The order of a stream's indices, or an empty order if the stream is None.
 
-    `fields` are what a saved state must agree with. An array among them is saved as its digest.
+    Attributes:
+        fields: The values that a saved state must agree with.
+        length: The number of positions in an epoch.
+        chunking: How many positions one call to JAX computes.
+        is_ragged: Whether the items are lists of different lengths.
     """
 
     chunking = Chunking()
-    is_ragged = False  # its items are lists of different lengths
+    is_ragged = False
 
     def __init__(self, stream: Stream | None, **fields: Any) -> None:
         self.stream, self.fields = stream or Sequential(1), fields
@@ -52,52 +64,68 @@ class Order:
 
     @functools.cached_property
     def description(self) -> State:
+        """The fields and the length as a state holds them, with a digest in place of each array."""
         fields = self.fields | {"length": self.length}
         return {name: digest(x) if isinstance(x, np.ndarray) else x for name, x in fields.items()}
 
     @functools.cached_property
-    def stretch(self) -> int:
-        """How many items an endless pass yields before it reads its data anew: whole laps."""
-        cost = max((x.size for x in self.fields.values() if isinstance(x, np.ndarray)), default=1)
-        return self.length * -(-cost // (MAX_WEIGHTS_COMPARED_PER_ITEM * self.length))
+    def refresh_interval(self) -> int:
+        """How many items an endless pass yields before it reads the sampler's data again.
+
+        It is a whole number of epochs, and enough of them to spread the cost of comparing the
+        largest array with its earlier copy.
+        """
+        largest = max(
+            (x.size for x in self.fields.values() if isinstance(x, np.ndarray)), default=1
+        )
+        return self.length * -(-largest // (MAX_WEIGHTS_COMPARED_PER_ITEM * self.length))
 
     def is_same_as(self, other: "Order") -> bool:
-        """Samplers keep an order over arrays for as long as those are unchanged."""
+        """Return whether both orders are over the same data.
+
+        Orders that hold arrays are compared by identity, because a sampler reuses such an order
+        for as long as its arrays are unchanged.
+        """
         has_arrays = any(isinstance(x, np.ndarray) for x in self.fields.values())
         return self is other or (not has_arrays and self.description == other.description)
 
     def block_size(self, batch_size: int | None) -> int:
-        """How many items to compute at a time. A larger batch is computed whole."""
+        """Return how many items to compute at a time. A larger batch is still computed whole."""
         return min(self.chunking.size, MAX_EPOCHS_PER_BLOCK * self.length)
 
     def read(self, reader: Reader, first: int, count: int, shard: ShardSpec) -> np.ndarray:
-        """This rank's `count` items from the position `first` on."""
-        if type(self.stream) is Sequential:  # needs no JAX, so it compiles nothing
+        """Return this rank's next `count` items, of which the first is at position `first`."""
+        if type(self.stream) is Sequential:  # This needs no JAX, so it compiles nothing.
             return reader.positions(first, count)
         return reader.indices(first, count)
 
     def as_python(self, items: np.ndarray) -> list[Any]:
+        """Convert the result of `read` into the objects that the sampler yields."""
         return items.tolist()
 
-    def places(self, reader: Reader, first: int, count: int, shard: ShardSpec) -> np.ndarray:
-        """For each index that `read` gives, a number that sorts it into the global order."""
+    def sort_keys(self, reader: Reader, first: int, count: int, shard: ShardSpec) -> np.ndarray:
+        """Return, for each index that `read` gives, a number that sorts it into the global order.
+
+        The number is negative if the index is padding.
+        """
         positions = first + shard.replicas * np.arange(count)
-        return np.where(positions < self.stream.length, positions, -1)  # -1 marks padding
+        return np.where(positions < self.stream.length, positions, -1)
 
-    # For orders whose data changes while they are read.
+    # An order that owns data, and changes it while passes read it, overrides the methods below.
 
-    def save(self) -> State:
+    def save_data(self) -> State:
+        """Return the fields that hold the data itself in a saved state."""
         return {}
 
-    def restore(self, state: State) -> None:
-        pass
+    def restore_data(self, state: State) -> None:
+        """Replace the data with what `save_data` put in `state`."""
 
-    def watch(self, watcher: Watcher) -> None:
-        pass
+    def track_pass(self, open_pass: OpenPass) -> None:
+        """Remember a pass that must discard its unread items whenever the data changes."""
 
 
 class ListedOrder(Order):
-    """`items`, in the order of a stream over their places."""
+    """An order over the array `items`, which the stream's indices select from."""
 
     def __init__(self, items: np.ndarray, stream: Stream | None, **fields: Any) -> None:
         super().__init__(stream, **fields)
@@ -113,8 +141,9 @@ class BatchOrder(Order):
     def __init__(self, stream: Stream | None, width: int, **fields: Any) -> None:
         super().__init__(stream, **fields)
         self.width = width
-        self.chunking = Chunking(max(Chunking().piece // width, 1))  # as many indices as usual
+        # Fewer positions go in a chunk, so that it holds about as many indices as usual.
+        self.chunking = Chunking(max(Chunking().piece // width, 1))
 
-    def places(self, reader: Reader, first: int, count: int, shard: ShardSpec) -> np.ndarray:
-        batches = super().places(reader, first, count, shard)
-        return (batches[:, None] * self.width + np.arange(self.width)).ravel()
+    def sort_keys(self, reader: Reader, first: int, count: int, shard: ShardSpec) -> np.ndarray:
+        batch_keys = super().sort_keys(reader, first, count, shard)
+        return (batch_keys[:, None] * self.width + np.arange(self.width)).ravel()

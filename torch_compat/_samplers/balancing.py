@@ -1,14 +1,15 @@
 """Samplers that balance classes, sources or lengths."""
 
 import math
-from collections.abc import Sized
+from collections.abc import Collection, Hashable, Iterable, Sized
 from typing import Any, Self
 
 import numpy as np
 import torch
+from torch.utils import data
 
 from jaxsample import streams
-from jaxsample._interop import buckets_kernel, number_classes, share_last_batch
+from jaxsample._interop import ArrayInput, buckets_kernel, number_classes, share_last_batch
 from torch_compat._addressing.seeds import SeedLike
 from torch_compat._addressing.shards import ShardSpec
 from torch_compat._addressing.state import digest
@@ -29,21 +30,21 @@ class BalancedSampler(FixedSampler[int]):
 
     def __init__(
         self,
-        labels: Any,
+        labels: ArrayInput | Collection[Hashable],
         num_samples: int | None = None,
         generator: torch.Generator | None = None,
         *,
         temperature: float = math.inf,
         seed: SeedLike | None = None,
     ) -> None:
-        self._take_seed(generator, seed)
+        self._store_seed_or_generator(generator, seed)
         stream, classes = None, np.empty(0)
         if not _is_empty_split(labels, num_samples):
             classes = number_classes(labels)
             stream = build_on_host(
                 lambda: streams.Balanced(0, classes, num_samples, temperature=temperature)
             )
-        self._fixed = Order(
+        self._fixed_order = Order(
             stream,
             sampler="BalancedSampler",
             labels=digest(classes),
@@ -59,22 +60,23 @@ class MixtureSampler(FixedSampler[int]):
 
     def __init__(
         self,
-        sources: Any,
-        proportions: Any,
+        sources: data.ConcatDataset[Any] | Iterable[object],
+        proportions: ArrayInput,
         num_samples: int | None = None,
         generator: torch.Generator | None = None,
         *,
         seed: SeedLike | None = None,
     ) -> None:
-        self._take_seed(generator, seed)
-        parts = getattr(sources, "datasets", sources)
+        self._store_seed_or_generator(generator, seed)
+        parts: Any = getattr(sources, "datasets", sources)
+        # A zero-dimensional tensor or array is a size, although its class has `__len__`.
         sizes = [len(x) if isinstance(x, Sized) and getattr(x, "ndim", 1) > 0 else x for x in parts]
         stream = None
         if any(sizes) or num_samples is not None:
             stream = build_on_host(
                 lambda: streams.Mixture(0, sizes, to_host(proportions), num_samples)
             )
-        self._fixed = Order(
+        self._fixed_order = Order(
             stream,
             sampler="MixtureSampler",
             sizes=digest(list(map(int, sizes))),
@@ -82,26 +84,26 @@ class MixtureSampler(FixedSampler[int]):
         )
 
 
-class _WholeBatches(FixedSampler[list[int]]):
+class _WholeBatchSampler(FixedSampler[list[int]]):
     """A sampler for `DataLoader(batch_sampler=...)`, whose every item is a list of indices.
 
     Ranks get whole batches, and `len`, `seek` and the saved state all count batches.
     """
 
-    batch_size = None  # tells Accelerate that sizes may vary
+    batch_size = None  # This tells Accelerate that the batches may differ in size.
 
     @property
     def sampler(self) -> Self:
-        """Where trainers look for `set_epoch`."""
+        """This sampler itself, because trainers call `batch_sampler.sampler.set_epoch`."""
         return self
 
 
-class BalancedBatchSampler(_WholeBatches):
+class BalancedBatchSampler(_WholeBatchSampler):
     """A few items from each of several classes: see `js.streams.BalancedBatches`."""
 
     def __init__(
         self,
-        labels: Any,
+        labels: ArrayInput | Collection[Hashable],
         classes_per_batch: int,
         per_class: int,
         num_batches: int | None = None,
@@ -109,7 +111,7 @@ class BalancedBatchSampler(_WholeBatches):
         *,
         seed: SeedLike | None = None,
     ) -> None:
-        self._take_seed(generator, seed)
+        self._store_seed_or_generator(generator, seed)
         stream, classes = None, np.empty(0)
         if not _is_empty_split(labels, num_batches):
             classes = number_classes(labels)
@@ -118,7 +120,7 @@ class BalancedBatchSampler(_WholeBatches):
                     0, classes, classes_per_batch, per_class, num_batches
                 )
             )
-        self._fixed = BatchOrder(
+        self._fixed_order = BatchOrder(
             stream,
             int(classes_per_batch) * int(per_class),
             sampler="BalancedBatchSampler",
@@ -128,11 +130,12 @@ class BalancedBatchSampler(_WholeBatches):
         )
 
 
-class BucketBatchSampler(_WholeBatches):
+class BucketBatchSampler(_WholeBatchSampler):
     """Batches under a budget of padded tokens, with each item once: see `js.streams.Bucketed`.
 
-    To give all ranks equally many batches, `shard` splits the epoch's last batch among those
-    that would be idle. An item repeats only if there are more of them than it has items.
+    To give all ranks equally many batches, `shard` splits the epoch's last batch between the rank
+    that it falls to and the ranks that would be idle. An item is repeated only if those ranks
+    outnumber the items in that batch.
 
     Examples:
         >>> sorted(map(sorted, tc.BucketBatchSampler([2, 9, 3, 10], 10, num_buckets=2, seed=0)))
@@ -141,7 +144,7 @@ class BucketBatchSampler(_WholeBatches):
 
     def __init__(
         self,
-        lengths: Any,
+        lengths: ArrayInput,
         max_tokens: int,
         generator: torch.Generator | None = None,
         *,
@@ -149,7 +152,7 @@ class BucketBatchSampler(_WholeBatches):
         max_batch_size: int | None = None,
         seed: SeedLike | None = None,
     ) -> None:
-        self._take_seed(generator, seed)
+        self._store_seed_or_generator(generator, seed)
         lengths = to_host(lengths)
         stream: Any = None
         if not _is_empty_split(lengths, None):
@@ -158,8 +161,8 @@ class BucketBatchSampler(_WholeBatches):
                     0, lengths, max_tokens, num_buckets=num_buckets, max_batch_size=max_batch_size
                 )
             )
-        self._shapes = stream.shapes if stream else ()
-        self._fixed = _BucketOrder(
+        self._bucket_shapes = stream.shapes if stream else ()
+        self._fixed_order = _BucketOrder(
             stream,
             max((size for size, _ in self.shapes), default=1),
             sampler="BucketBatchSampler",
@@ -169,19 +172,20 @@ class BucketBatchSampler(_WholeBatches):
 
     @property
     def shapes(self) -> tuple[tuple[int, int], ...]:
-        """Each bucket's (batch size, padded length). Pad to these, and few shapes compile."""
-        return self._shapes
+        """Each bucket's (batch size, padded length). Pad to these so that few shapes compile."""
+        return self._bucket_shapes
 
 
 class _BucketOrder(BatchOrder):
-    """Rows of indices, in which -1 fills the slots that a batch leaves empty."""
+    """An order of batches as rows of indices, with -1 in the slots that a batch leaves empty."""
 
     is_ragged = True
 
     def read(self, reader: Reader, first: int, count: int, shard: ShardSpec) -> np.ndarray:
-        slots = self._own_slots_of_last(reader, first, count, shard)
+        slots = self._slots_of_last_batch(reader, first, count, shard)
         if slots is None:
             return reader.read(buckets_kernel, first, count)
+        # The last row is this rank's piece of the epoch's last batch, padded to the full width.
         piece = reader.read(buckets_kernel, self.length - 1, 1)[0, slots]
         rows = [reader.read(buckets_kernel, first, count - 1)] if count > 1 else []
         return np.vstack([*rows, np.pad(piece, (0, self.width - len(piece)), constant_values=-1)])
@@ -189,18 +193,23 @@ class _BucketOrder(BatchOrder):
     def as_python(self, items: np.ndarray) -> list[Any]:
         return [row[row >= 0].tolist() for row in items]
 
-    def places(self, reader: Reader, first: int, count: int, shard: ShardSpec) -> np.ndarray:
-        places = super().places(reader, first, count, shard).reshape(count, self.width)
+    def sort_keys(self, reader: Reader, first: int, count: int, shard: ShardSpec) -> np.ndarray:
+        keys = super().sort_keys(reader, first, count, shard).reshape(count, self.width)
         if not count:
-            return places.ravel()
-        if (slots := self._own_slots_of_last(reader, first, count, shard)) is not None:
-            places[-1, : len(slots)] = (self.length - 1) * self.width + slots
-        return places[self.read(reader, first, count, shard) >= 0]
+            return keys.ravel()
+        if (slots := self._slots_of_last_batch(reader, first, count, shard)) is not None:
+            # The indices of this rank's piece sort by their slots in the epoch's last batch.
+            keys[-1, : len(slots)] = (self.length - 1) * self.width + slots
+        return keys[self.read(reader, first, count, shard) >= 0]
 
-    def _own_slots_of_last(
+    def _slots_of_last_batch(
         self, reader: Reader, first: int, count: int, shard: ShardSpec
     ) -> np.ndarray | None:
-        """This rank's piece of the epoch's last batch, which has no empty slot, if it is due."""
+        """Return the slots of the epoch's last batch that this rank reads as its final row.
+
+        The result is None if that batch is not split between ranks, or if these `count` rows end
+        before it. The last batch is always full, so none of the slots is empty.
+        """
         position = first + (count - 1) * shard.replicas
         if reader.is_endless or not shard.pad or position < self.length - 1:
             return None
@@ -211,4 +220,5 @@ class _BucketOrder(BatchOrder):
 
 
 def _is_empty_split(items: Any, length: int | None) -> bool:
+    """Return whether there are no items and no length was asked for, so nothing is yielded."""
     return length is None and getattr(items, "ndim", 1) == 1 and not len(items)

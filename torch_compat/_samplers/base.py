@@ -1,8 +1,11 @@
-"""What a user can ask of every sampler."""
+"""`Sampler`, the base class with the public methods that all samplers share.
+
+A *pass* is one iteration over a sampler. `PassSource` has the private methods that start one.
+"""
 
 import operator
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from torch.distributed import ProcessGroup
@@ -12,7 +15,7 @@ from jaxsample._interop import MAX_EPOCH, MAX_EPOCH_LENGTH, Setting, read_count
 from torch_compat._addressing.epochs import Position
 from torch_compat._addressing.seeds import SeedLike
 from torch_compat._addressing.shards import ShardSpec
-from torch_compat._reading.gather import gather_in_order, require_one_each
+from torch_compat._reading.gather import Values, gather_in_order, require_one_each
 from torch_compat._reading.iterator import SamplerIterator
 from torch_compat._samplers.pass_source import PassSource
 
@@ -44,12 +47,12 @@ class Sampler(PassSource, data.Sampler[T]):
 
     def __init__(self, *, seed: SeedLike | None = None) -> None:
         if seed is not None:
-            self._take_seed(None, seed)
+            self._store_seed_or_generator(None, seed)
 
     def shard(
         self, num_replicas: int | None = None, rank: int | None = None, *, pad: bool | None = None
     ) -> "SamplerView[T]":
-        """A sampler for one rank's share: positions rank, rank + num_replicas, and so on.
+        """Return a sampler for one rank's share: positions rank, rank + num_replicas, and so on.
 
         It shares this sampler's weights or indices, but counts its own epochs: from 0, or from
         where `set_epoch` or `seek` has put this one.
@@ -70,9 +73,9 @@ class Sampler(PassSource, data.Sampler[T]):
         return view_of(self, seed, ShardSpec.read(num_replicas, rank, pad, False), self._is_endless)
 
     def endless(self) -> "SamplerView[T]":
-        """A sampler that runs from one epoch into the next, and has no `len`.
+        """Return a sampler that runs from one epoch into the next, and has no `len`.
 
-        With a seed, a new iterator goes on after the last item that was handed out, which includes
+        With a seed, a new iterator continues after the last item that was yielded, which includes
         those that a loader's workers fetched ahead. `set_epoch` with another epoch starts an
         unrelated endless order, and with the same epoch changes nothing.
         """
@@ -91,7 +94,7 @@ class Sampler(PassSource, data.Sampler[T]):
         settings_every: int = 1,
         item_seeds: bool = False,
     ) -> "BatchSampler":
-        """This sampler in batches, which share its epoch and position.
+        """Return a batch sampler over this one, which shares its epoch and position.
 
         With `settings` or `item_seeds`, the dataset gets an `Item` in place of each index.
 
@@ -132,14 +135,14 @@ class Sampler(PassSource, data.Sampler[T]):
             )
         if consumed and not self._is_endless:
             length = self._epoch_length()
-        # A caller that counts whole rounds has counted their padding too.
+        # A caller that multiplies its steps by the number of ranks has counted the padding too.
         consumed = read_count(consumed, "consumed", 0, length + self._shard_spec().replicas - 1)
         if not self._is_seeded:
             raise ValueError("each pass has a new order, so there is none to seek in: pass seed=")
         self._epoch_state.seek(Position(epoch, 0, min(consumed, length)))
 
-    def gather(self, values: Any, group: ProcessGroup | None = None) -> Any:
-        """Every rank's `values` from the latest pass, in the global order and without padding.
+    def gather(self, values: Values, group: ProcessGroup | None = None) -> Values:
+        """Return every rank's `values` for the latest pass, in the global order, without padding.
 
         Every rank must call it, and gets the whole result.
 
@@ -156,40 +159,44 @@ class Sampler(PassSource, data.Sampler[T]):
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next pass. Assigning it is `set_epoch`."""
+        """The epoch of the next pass. Assigning to it has the effect of `set_epoch`."""
         return vars(self).get("epoch", self._epoch_state.upcoming.epoch)
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
         if self._is_seeded and "epoch" not in vars(self):
             Sampler.set_epoch(self, epoch)
-        else:  # a subclass's own counter, which trainers and passes must leave alone
+        else:  # This is a subclass's own counter, which trainers and passes must leave alone.
             vars(self)["epoch"] = epoch
 
     def __iter__(self) -> Iterator[T]:
-        return SamplerIterator.over(self, None)
+        return SamplerIterator.for_sampler(self, None)
 
     def __len__(self) -> int:
-        """What the next pass yields, which after `seek` is the rest of the epoch."""
+        """Return the length of the next pass, which after `seek` is the rest of the epoch."""
         if self._is_endless:
             raise TypeError("an endless sampler has no len()")
         return self._shard_spec().count(self._epoch_length() - self._items_skipped())
 
     def __bool__(self) -> bool:
-        return operator.length_hint(self, 1) > 0  # an endless sampler has no len
+        return operator.length_hint(self, 1) > 0  # `len` would raise for an endless sampler.
 
     def _overrides_iter(self) -> bool:
+        """Return whether this is an instance of a subclass with its own `__iter__`."""
         return type(self).__iter__ is not Sampler.__iter__
 
 
 class BuiltInSampler(Sampler[T]):
-    """A sampler that reads an `Order`. A user's own may mean something else by `num_samples`."""
+    """The base of the replacements for torch's samplers, which adds `num_samples`.
+
+    `Sampler` lacks that property, because a user's subclass may mean something else by the name.
+    """
 
     @property
     def num_samples(self) -> int:
-        """This rank's items in a whole epoch."""
-        own = vars(self).get("num_samples")
-        return self._shard_spec().count(self._epoch_length()) if own is None else own
+        """The number of items that this rank gets in a whole epoch, unless one was assigned."""
+        assigned = vars(self).get("num_samples")
+        return self._shard_spec().count(self._epoch_length()) if assigned is None else assigned
 
     @num_samples.setter
     def num_samples(self, count: int) -> None:
@@ -197,6 +204,7 @@ class BuiltInSampler(Sampler[T]):
 
 
 def read_length(num_samples: int) -> int:
+    """Return a user's `num_samples`, after checking that it is a valid length for an epoch."""
     return read_count(num_samples, "num_samples", 1, MAX_EPOCH_LENGTH)
 
 

@@ -1,6 +1,6 @@
 """torch's sequential and shuffling samplers, with torch's own arguments and attributes."""
 
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from typing import Any, Self
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 from torch.utils import data
 
 from jaxsample import streams
-from jaxsample._interop import MAX_STREAM_ITEMS, read_count
+from jaxsample._interop import MAX_STREAM_ITEMS, ArrayInput, read_count
 from torch_compat._addressing.seeds import SeedLike
 from torch_compat._reading.orders import ListedOrder, Order, read_keys
 from torch_compat._samplers.base import BuiltInSampler, read_flag, read_length
@@ -22,9 +22,9 @@ class SequentialSampler(BuiltInSampler[int], data.SequentialSampler):
         [1, 3]
     """
 
-    seed, _is_seeded = 0, True  # for settings and item seeds
+    seed, _is_seeded = 0, True  # The order needs no seed, but settings and item seeds do.
     _is_random = _pads_by_default = False
-    _changing_fields = "size", "length"
+    _per_pass_state_fields = "size", "length"
 
     def __init__(self, data_source: Sized) -> None:
         self.data_source = data_source
@@ -41,18 +41,20 @@ class SequentialSampler(BuiltInSampler[int], data.SequentialSampler):
 class RandomSampler(BuiltInSampler[int]):
     """Shuffled or, with `replacement`, uniform indices, in O(1) memory for up to 2**44 items.
 
-    As in torch, `num_samples` above the size chains shuffles, and each pass reads the size anew.
+    As in torch, `num_samples` above the size chains shuffles, and each pass reads the size again.
 
     Examples:
         >>> sorted(tc.RandomSampler(range(5), seed=0))
         [0, 1, 2, 3, 4]
     """
 
-    _changing_fields = "size", "length"
-    # Trainers replace a subclass of torch's sampler, but not of ours. So it takes their seed.
+    _per_pass_state_fields = "size", "length"
+    # Trainers replace torch's `RandomSampler` with one that all ranks agree on. A user's subclass
+    # of this class is not one of torch's and is not replaced, so it takes the trainer's seed.
     _takes_a_trainers_seed = True
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        # `copy` and `pickle` call this without arguments, and must get the class they ask for.
         is_unseeded = bool(arguments or options) and options.get("seed") is None
         kind: Any = UnseededRandomSampler if cls is RandomSampler and is_unseeded else cls
         return super().__new__(kind)
@@ -66,7 +68,7 @@ class RandomSampler(BuiltInSampler[int]):
         *,
         seed: SeedLike | None = None,
     ) -> None:
-        self._take_seed(generator, seed)
+        self._store_seed_or_generator(generator, seed)
         self.data_source, self.replacement = data_source, read_flag(replacement, "replacement")
         self._num_samples = None if num_samples is None else read_length(num_samples)
         if not self.num_samples:
@@ -96,25 +98,30 @@ class RandomSampler(BuiltInSampler[int]):
 
 
 class UnseededRandomSampler(RandomSampler, data.RandomSampler):
-    """Being torch's `RandomSampler` lets trainers replace it with one that all ranks agree on."""
+    """What `RandomSampler(...)` returns without `seed=`.
+
+    It derives from torch's `RandomSampler`, so that trainers replace it, as they do torch's, with
+    a sampler that all ranks agree on.
+    """
 
 
 class SubsetRandomSampler(BuiltInSampler[Any], data.SubsetRandomSampler):
-    """The items of `indices`, shuffled. Each pass reads them anew."""
+    """The items of `indices`, shuffled. Each pass reads them again."""
 
-    _changing_fields = "indices", "length"
+    _per_pass_state_fields = "indices", "length"
     _cached_order: ListedOrder | None = None
-    _cached_from: Any = None
+    # A copy of the Python sequence from which the cached order was made, if it was made from one.
+    _cached_order_indices: Sequence[int] | None = None
 
     def __init__(
         self,
-        indices: Any,
+        indices: ArrayInput | Sequence[Any],
         generator: torch.Generator | None = None,
         *,
         seed: SeedLike | None = None,
     ) -> None:
-        self._take_seed(generator, seed)
-        self.indices = indices
+        self._store_seed_or_generator(generator, seed)
+        self.indices: Any = indices
 
     def _epoch_length(self) -> int:
         return len(self.indices)
@@ -122,12 +129,17 @@ class SubsetRandomSampler(BuiltInSampler[Any], data.SubsetRandomSampler):
     def _current_order(self) -> Order:
         # Comparing a list of integers takes far less time than converting it.
         indices, cached = self.indices, self._cached_order
-        is_plain = type(indices) in (list, tuple, range) and indices and type(indices[0]) is int
-        if cached and is_plain and indices == self._cached_from:
+        is_python_ints = (
+            type(indices) in (list, tuple, range) and indices and type(indices[0]) is int
+        )
+        if cached and is_python_ints and indices == self._cached_order_indices:
             return cached
         keys = read_keys(indices)
         if not cached or keys.dtype == object or not np.array_equal(keys, cached.items):
             stream = streams.Shuffled(0, len(keys)) if len(keys) else None
             cached = ListedOrder(keys, stream, sampler="SubsetRandomSampler", indices=keys)
-        self._cached_order, self._cached_from = cached, indices[:] if is_plain else None
+        self._cached_order, self._cached_order_indices = (
+            cached,
+            indices[:] if is_python_ints else None,
+        )
         return cached

@@ -16,8 +16,8 @@ from torch_compat._samplers.base import BuiltInSampler, T
 class DistributedSampler(BuiltInSampler[T], data.DistributedSampler):
     """One rank's share of a shuffled or sequential order.
 
-    Ranks are evened out by dropping the tail with `drop_last`, or else by repeating the first
-    items; with `pad=False`, they yield each item exactly once between them.
+    All ranks get equally many items: `drop_last` drops the tail, and otherwise the first items are
+    repeated. With `pad=False`, the ranks instead yield each item exactly once between them.
 
     Its epochs are those of `RandomSampler(dataset, seed=seed).shard(num_replicas, rank)`. Like
     torch's, it starts out set to epoch 0, so that ranks agree whatever passes each makes.
@@ -25,7 +25,7 @@ class DistributedSampler(BuiltInSampler[T], data.DistributedSampler):
 
     dataset: Any
     _is_seeded = _is_sharded = _pads_ranks = True
-    _changing_fields = "size", "length"
+    _per_pass_state_fields = "size", "length"
 
     def __init__(
         self,
@@ -46,7 +46,8 @@ class DistributedSampler(BuiltInSampler[T], data.DistributedSampler):
         read_count(len(dataset), "size", 0, MAX_STREAM_ITEMS)
 
     def set_epoch(self, epoch: int) -> None:
-        super().set_epoch(operator.index(epoch) % (MAX_EPOCH + 1))  # torch's takes any integer
+        # torch's sampler takes any integer, so one that is out of range wraps round.
+        super().set_epoch(operator.index(epoch) % (MAX_EPOCH + 1))
 
     @property
     def epoch(self) -> int:
@@ -58,9 +59,12 @@ class DistributedSampler(BuiltInSampler[T], data.DistributedSampler):
 
     @property
     def total_size(self) -> int:
-        """What all ranks together yield in an epoch. If assigned, the order is cut or repeated."""
-        own = vars(self).get("total_size")
-        return self._shard_spec().total(self._epoch_length()) if own is None else own
+        """The number of items that all ranks together yield in an epoch.
+
+        If you assign it, the order is cut short or repeated to that length.
+        """
+        assigned = vars(self).get("total_size")
+        return self._shard_spec().total(self._epoch_length()) if assigned is None else assigned
 
     @total_size.setter
     def total_size(self, count: int) -> None:
@@ -71,10 +75,11 @@ class DistributedSampler(BuiltInSampler[T], data.DistributedSampler):
         return bool(self.shuffle)
 
     def __len__(self) -> int:
+        # As in torch, the length is `num_samples`, which a subclass may have assigned.
         return super().__len__() if self._items_skipped() else self.num_samples
 
     def _shard_spec(self) -> ShardSpec:
-        if "total_size" in vars(self):
+        if "total_size" in vars(self):  # An assigned size is neither padded nor cut further.
             return ShardSpec(self.num_replicas, self.rank)
         return ShardSpec(self.num_replicas, self.rank, self._pads_ranks, bool(self.drop_last))
 
@@ -87,5 +92,5 @@ class DistributedSampler(BuiltInSampler[T], data.DistributedSampler):
         if size:
             stream = streams.Shuffled(0, size) if shuffle else streams.Sequential(size)
         order = Order(stream, sampler="DistributedSampler", size=size, shuffle=shuffle)
-        order.length = length
+        order.length = length  # Past the end of the stream, the reader wraps round.
         return order

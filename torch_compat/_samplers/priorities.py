@@ -1,4 +1,4 @@
-"""Draws by priorities that change while the sampler runs."""
+"""`PrioritizedSampler`, for prioritized replay: its priorities change while it runs."""
 
 import base64
 import math
@@ -12,6 +12,7 @@ from jaxsample import SumTree, streams
 from jaxsample._interop import (
     LIVE_CHUNKING,
     MESSAGES,
+    ArrayInput,
     Fault,
     PrioritySource,
     apply_update_in_place,
@@ -27,7 +28,7 @@ from torch_compat._addressing.shards import ShardSpec
 from torch_compat._addressing.state import State
 from torch_compat._bridge.dlpack import as_tensor, to_host, to_torch
 from torch_compat._bridge.runtime import on_private_cpu
-from torch_compat._reading.orders import Order, Watcher
+from torch_compat._reading.orders import OpenPass, Order
 from torch_compat._reading.reader import Reader
 from torch_compat._samplers.fixed import FixedSampler
 
@@ -55,11 +56,11 @@ class PrioritizedSampler(FixedSampler[int]):
     """
 
     _saves_its_data = True
-    _fixed: "_PriorityOrder"
+    _fixed_order: "_PriorityOrder"
 
     def __init__(
         self,
-        priorities: Any,
+        priorities: ArrayInput,
         num_samples: int | None = None,
         generator: torch.Generator | None = None,
         *,
@@ -67,57 +68,70 @@ class PrioritizedSampler(FixedSampler[int]):
         strata: int = 1,
         seed: SeedLike | None = None,
     ) -> None:
-        self._take_seed(generator, seed)
+        self._store_seed_or_generator(generator, seed)
         strata = read_count(strata, "strata", 1)
-        self._fixed = _PriorityOrder(to_host(priorities), num_samples, float(alpha), strata)
+        self._fixed_order = _PriorityOrder(to_host(priorities), num_samples, float(alpha), strata)
 
     @property
     def priorities(self) -> torch.Tensor:
         """A float64 copy of the current priorities."""
-        return as_tensor(self._fixed.values)
+        return as_tensor(self._fixed_order.values)
 
     @property
     def max(self) -> float:
-        """The largest priority, for new items: zero if there is none. It is rounded to float32."""
+        """The largest priority, rounded to float32, to give to new items. Zero if all are zero."""
         with on_private_cpu():
-            largest = float(self._fixed.tree().max)
-        return largest if 0 < largest < math.inf else float(self._fixed.values.max())
+            largest = float(self._fixed_order.tree().max)
+        # A priority outside float32's range rounds to zero or infinity, so use the exact one.
+        return largest if 0 < largest < math.inf else float(self._fixed_order.values.max())
 
-    def get(self, indices: Any) -> torch.Tensor:
-        """The priorities at `indices` as given, before `alpha`, in float64."""
-        places, size = (
-            np.asarray(read_indices(to_host(indices), "indices")),
-            len(self._fixed.values),
-        )
-        if not in_range(places, size).all():
+    def get(self, indices: ArrayInput) -> torch.Tensor:
+        """Return the priorities at `indices` in float64, as they were given, before `alpha`."""
+        host_indices = np.asarray(read_indices(to_host(indices), "indices"))
+        size = len(self._fixed_order.values)
+        if not in_range(host_indices, size).all():
             raise IndexError(MESSAGES[Fault.INDEX_RANGE] + locate_index(to_host(indices), size))
-        found = as_tensor(self._fixed.values[places])
+        found = as_tensor(self._fixed_order.values[host_indices])
         return found.to(indices.device) if isinstance(indices, torch.Tensor) else found
 
-    def update(self, indices: Any, priorities: Any, *, where: Any = None) -> None:
-        """Set priorities in O(log n) each. Of repeats the last wins; an error sets none.
+    def update(
+        self, indices: ArrayInput, priorities: ArrayInput, *, where: ArrayInput | None = None
+    ) -> None:
+        """Set the priorities at `indices`, in O(log n) time each.
 
+        If an index is repeated, its last priority wins. If the call raises, no priority is set.
         Where the booleans `where` are False, nothing is checked or updated.
         """
-        self._fixed.update(to_host(indices), to_host(priorities), to_host(where))
+        self._fixed_order.update(to_host(indices), to_host(priorities), to_host(where))
 
-    def importance_weights(self, indices: Any, beta: float, over: str = "batch") -> torch.Tensor:
-        """`p ** -beta` as priorities now are, divided by the largest in the "batch" or "buffer"."""
+    def importance_weights(
+        self, indices: ArrayInput, beta: float, over: str = "batch"
+    ) -> torch.Tensor:
+        """Return `p ** -beta` at `indices`, where `p` is an item's current probability.
+
+        The weights are divided by the largest in the "batch" or in the "buffer", as `over` says.
+        """
         with on_private_cpu():
-            weights = to_torch(self._fixed.tree().importance_weights(to_host(indices), beta, over))
+            weights = to_torch(
+                self._fixed_order.tree().importance_weights(to_host(indices), beta, over)
+            )
         return weights.to(indices.device) if isinstance(indices, torch.Tensor) else weights
 
 
 class _PriorityOrder(Order):
-    """The values on the host are the truth. An interrupted change only drops their tree."""
+    """An order that draws from the current priorities. Its stream supplies positions and a seed.
+
+    The float64 array `values` is authoritative, and the `SumTree` is a cache of it. The tree is
+    dropped before each change, so an interrupted change only means that the tree is built again.
+    """
 
     chunking = LIVE_CHUNKING
 
-    def __init__(self, values: Any, length: int | None, alpha: float, strata: int) -> None:
+    def __init__(self, values: ArrayInput, length: int | None, alpha: float, strata: int) -> None:
         self._alpha, self._strata = alpha, strata
-        self._tree: SumTree | None = self._build(values)
+        self._tree: SumTree | None = self._build_tree(values)
         self.values = np.array(values, np.float64)
-        self._open_passes: weakref.WeakSet[Watcher] = weakref.WeakSet()
+        self._open_passes: weakref.WeakSet[OpenPass] = weakref.WeakSet()
         size = len(self.values)
         stream = streams.Uniform(0, size, length)
         super().__init__(
@@ -125,39 +139,42 @@ class _PriorityOrder(Order):
         )
 
     def tree(self) -> SumTree:
+        """Return the tree of the current priorities, building it if it was dropped."""
         if self._tree is None:
-            self._tree = self._build(self.values)
+            self._tree = self._build_tree(self.values)
         return self._tree
 
-    def update(self, indices: Any, values: Any, where: Any) -> None:
+    def update(self, indices: ArrayInput, values: ArrayInput, where: ArrayInput | None) -> None:
         tree = self.tree()
         with on_private_cpu():
             update = check_update(tree, indices, values, where)
-            places, values = np.asarray(indices, np.intp), np.asarray(values, np.float64)
+            host_indices, values = np.asarray(indices, np.intp), np.asarray(values, np.float64)
             if where is not None:
-                places, values, mask = np.broadcast_arrays(places, values, np.asarray(where, bool))
-                places, values = places[mask], values[mask]
+                host_indices, values, mask = np.broadcast_arrays(
+                    host_indices, values, np.asarray(where, bool)
+                )
+                host_indices, values = host_indices[mask], values[mask]
             self._invalidate()
-            self.values[places] = values
+            self.values[host_indices] = values
             self._tree = apply_update_in_place(tree, *update)
 
     def read(self, reader: Reader, first: int, count: int, shard: ShardSpec) -> np.ndarray:
         drawn = reader.read(
             priorities_kernel, first, count, PrioritySource(self.tree(), self._strata)
         )
-        if drawn[0] >= len(self.values):
+        if drawn[0] >= len(self.values):  # An all-zero tree gives indices that are out of range.
             raise ValueError("priorities are all zero: update some before drawing")
         return drawn
 
-    def save(self) -> State:
+    def save_data(self) -> State:
         return {"priorities": base64.b64encode(self.values.astype("<f8").data).decode()}
 
-    def restore(self, state: State) -> None:
+    def restore_data(self, state: State) -> None:
         self._invalidate()
         self.values = np.frombuffer(base64.b64decode(state["priorities"]), "<f8").astype(float)
 
-    def watch(self, watcher: Watcher) -> None:
-        self._open_passes.add(watcher)
+    def track_pass(self, open_pass: OpenPass) -> None:
+        self._open_passes.add(open_pass)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_tree": None, "_open_passes": None}
@@ -165,11 +182,12 @@ class _PriorityOrder(Order):
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes, _open_passes=weakref.WeakSet())
 
-    def _build(self, values: Any) -> SumTree:
+    def _build_tree(self, values: ArrayInput) -> SumTree:
         with on_private_cpu():
             return SumTree.build(weights=values, alpha=self._alpha)
 
     def _invalidate(self) -> None:
+        """Drop all that was computed from the priorities: the tree, and any unread draws."""
         for open_pass in self._open_passes:
             open_pass.discard_unread()
         self._tree = None

@@ -1,4 +1,7 @@
-"""Sharded and endless forms of a sampler. They share its data, and have epochs of their own."""
+"""The samplers that `shard` and `endless` return.
+
+Each is a *view* of a *source* sampler: it shares the source's data, but counts its own epochs.
+"""
 
 import itertools
 from collections.abc import Collection
@@ -17,11 +20,16 @@ from torch_compat._samplers.base import Sampler, T
 def view_of(
     sampler: Sampler[T], seed: int | None, shard: ShardSpec | None, is_endless: bool
 ) -> "SamplerView[T]":
+    """Return a view of `sampler`, which is a `ShardedSampler` if `shard` is given."""
     return (ShardedSampler if shard else SamplerView)(sampler, seed, shard, is_endless)
 
 
 class SamplerView(Sampler[T]):
-    """Public attributes that it lacks, such as `weights`, are read from and set on its source."""
+    """A sampler that reads another's data with its own seed, shard and epochs.
+
+    Public attributes that it lacks, such as `weights`, are read from and set on its source. A view
+    of a view has the original sampler as its source.
+    """
 
     def __init__(
         self, sampler: Sampler[T], seed: int | None, shard: ShardSpec | None, is_endless: bool
@@ -37,8 +45,10 @@ class SamplerView(Sampler[T]):
         self._seed_was_drawn = self._is_seeded and not source._is_seeded
         self._is_random, self._saves_its_data = source._is_random, source._saves_its_data
         self._pads_by_default = source._pads_by_default
-        is_listed = source._overrides_iter()
-        self._changing_fields = ("listed", "length") if is_listed else source._changing_fields
+        is_listed = source._overrides_iter()  # See `_order_from_custom_iter`.
+        self._per_pass_state_fields = (
+            ("listed", "length") if is_listed else source._per_pass_state_fields
+        )
         self._epoch_state = sampler._copy_epochs()
         if self._is_sharded and not sampler._is_sharded:
             self._epoch_state = self._epoch_state.for_shard()
@@ -46,7 +56,7 @@ class SamplerView(Sampler[T]):
 
     @property
     def num_samples(self) -> int:
-        """This rank's items in a whole epoch."""
+        """The number of items that this rank gets in a whole epoch."""
         return self._spec.count(self._epoch_length())
 
     @num_samples.setter
@@ -57,14 +67,14 @@ class SamplerView(Sampler[T]):
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
-        self._tell_source(self.epoch)
+        self._forward_epoch(self.epoch)
 
     def seek(self, epoch: int, consumed: int) -> None:
-        self._tell_source(epoch)  # first, as its length may depend on the epoch
+        self._forward_epoch(epoch)  # This comes first, as the length may depend on it.
         super().seek(epoch, consumed)
 
-    def _tell_source(self, epoch: int) -> None:
-        """A subclass may change its data in `set_epoch`, as for a curriculum."""
+    def _forward_epoch(self, epoch: int) -> None:
+        """Call a user's override of `set_epoch`, which may change the data, as for a curriculum."""
         if not type(self._source).set_epoch.__module__.startswith("torch_compat."):
             self._source.set_epoch(epoch)
 
@@ -72,6 +82,7 @@ class SamplerView(Sampler[T]):
         if name.startswith("_"):
             raise AttributeError(name)
         value = getattr(self._source, name)
+        # `_WholeBatchSampler.sampler` is the sampler itself, and trainers call `set_epoch` on it.
         return self if value is self._source else value
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -92,7 +103,7 @@ class SamplerView(Sampler[T]):
 
     def _order_at(self, seed: int, position: Position) -> Order:
         return (
-            self._list_source(seed, position)
+            self._order_from_custom_iter(seed, position)
             if self._source._overrides_iter()
             else self._current_order()
         )
@@ -100,28 +111,40 @@ class SamplerView(Sampler[T]):
     def _fields_that_may_differ(self, checkpoint: Checkpoint) -> Collection[str]:
         return () if self._is_seeded else self._source._fields_that_may_differ(checkpoint)
 
-    def _list_source(self, seed: int, position: Position) -> Order:
-        """Run a subclass's own `__iter__` through a whole pass, with this view's seed and epoch."""
-        source, most = self._source, len(self._source)
+    def _order_from_custom_iter(self, seed: int, position: Position) -> Order:
+        """Return an order that lists one whole pass of the source's own `__iter__`.
+
+        While it runs, the source has this view's seed and epoch in place of its own, so that all
+        ranks list the same items.
+        """
+        source, length = self._source, len(self._source)
         epochs = Epochs(source._is_sharded, upcoming=position._replace(consumed=0), is_set=True)
-        lent = {"seed": seed, "_is_seeded": True, "_epoch_state": epochs, "_has_warned": True}
+        overrides = {
+            "seed": seed,
+            "_is_seeded": True,
+            "_epoch_state": epochs,
+            "_has_warned_of_repeats": True,
+        }
         if "epoch" in vars(source) and type(source).set_epoch is Sampler.set_epoch:
-            lent["epoch"] = position.epoch  # an attribute of its own, which nothing else would set
-        own = {name: getattr(source, name) for name in lent}
-        vars(source).update(lent)
+            # The source has its own `epoch` attribute, and no `set_epoch` that would update it.
+            overrides["epoch"] = position.epoch
+        originals = {name: getattr(source, name) for name in overrides}
+        vars(source).update(overrides)
         try:
-            items = list(itertools.islice(source, most + 1))
+            items = list(itertools.islice(source, length + 1))
         finally:
-            vars(source).update(own)
-        if len(items) > most:
-            raise ValueError(f"{type(source).__name__} yields more items than its len() of {most}")
+            vars(source).update(originals)
+        if len(items) > length:
+            raise ValueError(
+                f"{type(source).__name__} yields more items than its len() of {length}"
+            )
         keys = read_keys(items)
         stream = Sequential(len(keys)) if items else None
         return ListedOrder(keys, stream, sampler=type(source).__name__, listed=keys)
 
 
 class ShardedSampler(SamplerView[T], data.DistributedSampler):
-    """Being torch's `DistributedSampler` tells trainers not to split it again."""
+    """One rank's view. It is a torch `DistributedSampler`, so trainers do not shard it again."""
 
     @property
     def drop_last(self) -> bool:  # type: ignore[override]

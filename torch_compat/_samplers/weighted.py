@@ -1,4 +1,4 @@
-"""torch's `WeightedRandomSampler`."""
+"""The replacement for torch's `WeightedRandomSampler`, which reads a `js.streams.Weighted`."""
 
 from collections.abc import Collection
 from typing import Any
@@ -8,7 +8,14 @@ import torch
 from torch.utils import data
 
 from jaxsample import streams
-from jaxsample._interop import MAX_ITEMS, MAX_POOL_ITEMS, read_count, read_reals
+from jaxsample._interop import (
+    MAX_ITEMS,
+    MAX_POOL_ITEMS,
+    AnyArray,
+    ArrayInput,
+    read_count,
+    read_reals,
+)
 from torch_compat._addressing.seeds import SeedLike
 from torch_compat._addressing.state import Checkpoint
 from torch_compat._bridge.dlpack import to_host
@@ -20,27 +27,27 @@ from torch_compat._samplers.base import BuiltInSampler, read_flag, read_length
 class WeightedRandomSampler(BuiltInSampler[int], data.WeightedRandomSampler):
     """`num_samples` exact weighted draws an epoch, from up to 2**29 weights of any scale.
 
-    As in torch, `weights` becomes a float64 tensor, which each pass checks and reads anew.
+    As in torch, `weights` becomes a float64 tensor, which each pass checks and reads again.
 
     Examples:
         >>> list(tc.WeightedRandomSampler([0, 1, 0], 3, seed=0))
         [1, 1, 1]
     """
 
-    _changing_fields = "weights", "size", "length"
+    _per_pass_state_fields = "weights", "size", "length"
     _given_dtype: np.dtype[Any] = np.dtype(np.float64)
     _cached_order: Order | None = None
 
     def __init__(
         self,
-        weights: Any,
+        weights: ArrayInput,
         num_samples: int,
         replacement: bool = True,
         generator: torch.Generator | None = None,
         *,
         seed: SeedLike | None = None,
     ) -> None:
-        self._take_seed(generator, seed)
+        self._store_seed_or_generator(generator, seed)
         self.num_samples = read_length(num_samples)
         self.replacement = read_flag(replacement, "replacement")
         given = np.asarray(self._read_weights(weights))
@@ -49,27 +56,32 @@ class WeightedRandomSampler(BuiltInSampler[int], data.WeightedRandomSampler):
             weights = torch.from_numpy(np.require(given, np.float64, ["WRITEABLE", "C"]))
         self.weights: Any = weights.double()
 
-    def _read_weights(self, weights: Any) -> Any:
+    def _read_weights(self, weights: ArrayInput) -> AnyArray:
         values = read_reals(to_host(weights), "weights")
         if values.ndim != 1:
             raise ValueError(f"expected one weight for each item, got shape {values.shape}")
-        most = MAX_POOL_ITEMS if self.replacement else MAX_ITEMS
-        read_count(len(values), "the number of weights", 0, most)
+        max_items = MAX_POOL_ITEMS if self.replacement else MAX_ITEMS
+        read_count(len(values), "the number of weights", 0, max_items)
         return values
 
     def _epoch_length(self) -> int:
         return self.num_samples
 
     def _current_order(self) -> Order:
+        """Return the cached order if nothing has changed, and otherwise build a new one."""
         weights, length = np.asarray(self._read_weights(self.weights)), self._epoch_length()
         replace, cached = bool(self.replacement), self._cached_order
-        is_alike = cached and (cached.length, cached.fields["replacement"]) == (length, replace)
-        if cached and is_alike and np.array_equal(weights, cached.fields["weights"]):
+        has_same_options = cached and (cached.length, cached.fields["replacement"]) == (
+            length,
+            replace,
+        )
+        if cached and has_same_options and np.array_equal(weights, cached.fields["weights"]):
             return cached
-        weights = weights.copy()
+        weights = weights.copy()  # The user may edit the tensor in place, which must be noticed.
         with np.errstate(all="ignore"):
             narrow = weights.astype(self._given_dtype, copy=False)
-        # In the dtype that they came in, weights give the same draws as `js.streams.Weighted`.
+        # Return to the dtype that the user gave, if that changes no value, so that the draws are
+        # the same as those of `js.streams.Weighted` for the user's array.
         values = narrow if narrow is weights or np.array_equal(narrow, weights) else weights
         with as_sampling_errors():
             stream = build_on_host(
@@ -80,6 +92,9 @@ class WeightedRandomSampler(BuiltInSampler[int], data.WeightedRandomSampler):
         return self._cached_order
 
     def _fields_that_may_differ(self, checkpoint: Checkpoint) -> Collection[str]:
-        """Independent draws lose nothing by going on with weights that were edited meanwhile."""
+        """Let an unseeded pass with replacement resume with weights that have since been edited.
+
+        Its draws are independent, so the remaining ones can simply use the new weights.
+        """
         is_independent = self.replacement and not self._is_seeded
         return ["weights"] if is_independent and checkpoint.position.consumed else []
