@@ -23,7 +23,7 @@ from jaxsample._src.backend.compilation import compiled
 from jaxsample._src.backend.indexing import MAX_ITEMS, in_range
 from jaxsample._src.checks.enforce import Locate, enforce
 from jaxsample._src.checks.faults import MESSAGES, Fault
-from jaxsample._src.decoding.beam_search import read_search
+from jaxsample._src.decoding.beam_search import read_search_arguments
 from jaxsample._src.decoding.beam_step import (
     Backpointers,
     Method,
@@ -39,7 +39,7 @@ from jaxsample._src.inputs.arrays import (
     read_indices,
     read_where,
 )
-from jaxsample._src.inputs.weights import read_reals, read_rows, read_weights
+from jaxsample._src.inputs.weights import read_reals, read_weights, read_weights_or_logits
 from jaxsample._src.markov.matrix_inputs import (
     locate_step_fault,
     read_empty_rows,
@@ -64,7 +64,7 @@ from jaxsample._src.sampling.weighted_draws import draw_weighted, must_avoid_rep
 from jaxsample._src.types import AnyArray, ArrayInput
 from jaxsample.estimators._averages import weighted_sum
 from jaxsample.estimators._rule import RULES, Estimator, Rule, Sample, rule_for_weights
-from jaxsample.estimators._surrogate import compute_terms, mask_of, read_baseline, surrogate
+from jaxsample.estimators._surrogate import compute_terms, read_baseline, sample_mask, surrogate
 from jaxsample.streams._balanced import number_classes
 from jaxsample.streams._base import (
     MAX_EPOCH,
@@ -126,16 +126,13 @@ __all__ = [
     "draw_weighted",
     "enforce",
     "finish_chunk",
-    "in_order_version",
     "in_range",
-    "in_series",
     "indices_kernel",
     "initial_beams",
     "is_list_of_numbers",
     "locate_distinct_fault",
     "locate_index",
     "locate_step_fault",
-    "mask_of",
     "must_avoid_repeats",
     "number_classes",
     "prepare_epoch",
@@ -147,11 +144,11 @@ __all__ = [
     "read_episodes",
     "read_indices",
     "read_reals",
-    "read_rows",
-    "read_search",
+    "read_search_arguments",
     "read_settings",
     "read_state_action",
     "read_weights",
+    "read_weights_or_logits",
     "read_where",
     "require_aligned",
     "require_enough_items",
@@ -159,6 +156,7 @@ __all__ = [
     "require_matrix_shape",
     "require_one_weight_each",
     "rule_for_weights",
+    "sample_mask",
     "seed_as_integer",
     "seed_of_stream",
     "seeds_kernel",
@@ -168,7 +166,9 @@ __all__ = [
     "surrogate",
     "weighted_sum",
     "windows_kernel",
+    "with_order_version",
     "with_seed",
+    "with_series_seed",
 ]
 
 
@@ -188,7 +188,7 @@ def with_seed(stream: Stream, seed: int) -> Stream:
     return stream._with(_seed=read_seed(seed))
 
 
-def in_series(stream: Stream, series: int) -> Stream:
+def with_series_seed(stream: Stream, series: int) -> Stream:
     """The stream with an unrelated seed for each number `series`. Series 0 is the stream itself.
 
     An endless pass of a torch sampler runs through all the stream's epochs, so the sampler's own
@@ -202,9 +202,9 @@ def _series_seed(seed: Seed, series: Array) -> Seed:
     return derive_seed(seed, Purpose.SERIES, series)
 
 
-def in_order_version(stream: Stream, version: int) -> Stream:
+def with_order_version(stream: Stream, version: int) -> Stream:
     """The stream with the orders of the `ORDER_VERSION` that a saved state records."""
-    return stream._in_order_version(version)
+    return stream._with_order_version(version)
 
 
 def require_item_indices(stream: Stream) -> None:

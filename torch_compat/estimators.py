@@ -20,9 +20,9 @@ from jaxsample._interop import (
     compute_terms,
     enforce,
     is_list_of_numbers,
-    mask_of,
     read_baseline,
     rule_for_weights,
+    sample_mask,
     surrogate,
     weighted_sum,
 )
@@ -74,7 +74,7 @@ def _terms_for_float64(
     """
     if costs.shape != sample.log_probs.shape:
         return _terms_in_jax(rule, sample, costs, baseline, check)  # raises the shape error
-    costs, mask = costs.detach(), mask_of(sample)
+    costs, mask = costs.detach(), sample_mask(sample)
     origin = costs.gather(-1, sample.log_probs.argmax(-1, keepdim=True))
     differences = torch.where(mask, costs - origin, 0)
     scale = differences.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(costs.dtype).tiny)

@@ -18,8 +18,8 @@ from jax import Array
 from jaxsample._src.sampling.subsets import Beam, Draws, Subset
 from jaxsample.estimators._jax import estimator
 from jaxsample.estimators._rule import Terms
-from jaxsample.estimators._surrogate import mask_of
-from jaxsample.estimators._unordered_set import hazard, unordered_set_terms
+from jaxsample.estimators._surrogate import sample_mask
+from jaxsample.estimators._unordered_set import unordered_set_terms, z_over_expm1
 
 __all__ = ["exact", "leave_one_out", "priority", "sum_and_sample", "unordered_set"]
 
@@ -39,7 +39,7 @@ def priority(subset: Subset, costs: Array, *, normalise: bool = False) -> Terms:
     # A weight is p divided by the chance of inclusion. Its excess over p is computed directly,
     # because the baseline needs it, and subtracting p would lose its precision.
     rates = jnp.exp(subset.log_probs - subset.threshold)
-    excess = jnp.where(subset.mask, jnp.exp(subset.threshold) * hazard(rates), 0)
+    excess = jnp.where(subset.mask, jnp.exp(subset.threshold) * z_over_expm1(rates), 0)
     weights = jnp.exp(subset.log_probs) + excess
     if not normalise:
         return weights, weights * (costs * (1 + excess) - (weights * costs).sum())
@@ -63,7 +63,7 @@ def leave_one_out(draws: Draws, costs: Array) -> Terms:
     """
     k = len(costs)
     centred = costs - costs[0]  # so that the mean of large costs does not round their differences
-    weights = jnp.where(mask_of(draws).all(), jnp.full_like(costs, 1 / k), np.nan)
+    weights = jnp.where(sample_mask(draws).all(), jnp.full_like(costs, 1 / k), np.nan)
     return weights, (centred - centred.mean()) / max(k - 1, 1)
 
 

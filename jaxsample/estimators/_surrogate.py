@@ -55,7 +55,9 @@ def compute_terms(
     if costs.shape != sample.log_probs.shape:
         raise ValueError(f"costs must have shape {sample.log_probs.shape}, got {costs.shape}")
     sample, costs = lax.stop_gradient((sample._replace(values=None), costs))
-    costs = jnp.where(mask_of(sample), costs, 0).astype(jnp.result_type(costs, sample.log_probs))
+    costs = jnp.where(sample_mask(sample), costs, 0).astype(
+        jnp.result_type(costs, sample.log_probs)
+    )
     formula = functools.partial(rule.function, **dict(rule.flags))
     for _ in costs.shape[:-1]:
         formula = jax.vmap(formula)
@@ -68,7 +70,7 @@ def compute_terms(
 def _check_sample(rule: Rule, sample: Sample) -> Report:
     """Report a sample that would bias the estimate."""
     if isinstance(sample, Draws):
-        return report_worst(fault_where(~mask_of(sample).all(axis=-1), Fault.DEAD_DRAW))
+        return report_worst(fault_where(~sample_mask(sample).all(axis=-1), Fault.DEAD_DRAW))
     total = jnp.exp(sample.log_probs).sum(axis=-1) + jnp.exp(sample.log_rest)
     faults = [fault_where(~(abs(total - 1) < _TOTAL_PROBABILITY_TOLERANCE), Fault.NOT_DISTINCT)]
     if rule.needs_whole_support:
@@ -76,7 +78,7 @@ def _check_sample(rule: Rule, sample: Sample) -> Report:
     return report_worst(*faults)
 
 
-def mask_of(sample: Sample) -> Any:
+def sample_mask(sample: Sample) -> Any:
     """Which slots hold a value, as an array or a tensor. `Draws` marks the others with -inf."""
     return sample.log_probs != -np.inf if isinstance(sample, Draws) else sample.mask
 
@@ -94,7 +96,7 @@ def surrogate(
     that library, and `stop_gradient` is its function for stopping gradients.
     """
     weights, coefficients = terms
-    mask = mask_of(sample)
+    mask = sample_mask(sample)
     log_probs, costs = xp.where(mask, sample.log_probs, 0), xp.where(mask, costs, 0)
     # `ratio` is p / stop_gradient(p). It equals 1, and has the derivatives of p, divided by p.
     ratio = xp.exp(log_probs - stop_gradient(log_probs))

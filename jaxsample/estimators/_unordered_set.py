@@ -29,7 +29,7 @@ _TAIL_DROP = 15.0  # the nodes end where L is about this far below its maximum, 
 _BISECTIONS = 10
 
 
-def hazard(z: Array) -> Array:
+def z_over_expm1(z: Array) -> Array:
     """`z / (exp(z) - 1)` for z >= 0. Clipping z avoids both 0 / 0 and overflow."""
     z = z.clip(1e-20, 80)
     return z / jnp.expm1(z)
@@ -48,7 +48,8 @@ def unordered_set_terms(
     # `[k, nodes]`: p / (1 - exp(-r * u)), which is an item's probability divided by its chance of
     # arriving before u. Its average over the nodes is the item's weight.
     item_weights = (
-        jnp.exp(log_probs)[:, None] + jnp.exp(log_rest) * hazard(rates[:, None] * times) / times
+        jnp.exp(log_probs)[:, None]
+        + jnp.exp(log_rest) * z_over_expm1(rates[:, None] * times) / times
     )
     item_weights = jnp.where(mask[:, None], item_weights, 0)
     # With a for `item_weights`, the coefficient of item s is the average over the nodes of
@@ -63,9 +64,9 @@ def unordered_set_terms(
 def _quadrature(rates: Array) -> tuple[Array, Array]:
     """The time u at each node, and the weights of the nodes: exp(L), normalised to sum to 1."""
     k = len(rates)
-    # The slope of L is 1 - u + sum(hazard(r * u)), which is zero at some u from 1 to k + 1.
+    # The slope of L is 1 - u + sum(z_over_expm1(r * u)), which is zero at some u from 1 to k + 1.
     mode = _bisect(
-        lambda x: jnp.exp(x) > 1 + hazard(rates * jnp.exp(x)).sum(), 0, math.log(k + 1), rates
+        lambda x: jnp.exp(x) > 1 + z_over_expm1(rates * jnp.exp(x)).sum(), 0, math.log(k + 1), rates
     )
     mode_time = jnp.exp(mode)
 

@@ -186,7 +186,7 @@ class Stream:
     def _require_item_indices(self) -> None:
         """Raise if the indices number something other than items, as those of `Bucketed` do."""
 
-    def _in_order_version(self, version: int) -> "Stream":
+    def _with_order_version(self, version: int) -> "Stream":
         """This stream with the orders of the given `ORDER_VERSION`, to finish a saved epoch.
 
         Most streams have the same order in every version, and are returned unchanged.
@@ -254,8 +254,8 @@ class _OneEpoch(Stream):
     def _require_item_indices(self) -> None:
         self._stream._require_item_indices()
 
-    def _in_order_version(self, version: int) -> Stream:
-        return self._with(_stream=self._stream._in_order_version(version))
+    def _with_order_version(self, version: int) -> Stream:
+        return self._with(_stream=self._stream._with_order_version(version))
 
     def prepare(self, epoch: Array, key: Array) -> Any:
         return self._prepared

@@ -118,7 +118,7 @@ class Weighted(Stream):
     ) -> None:
         replace = read_flag(replace, "replace")
         max_items = MAX_POOL_ITEMS if replace else MAX_ITEMS
-        rows = read_weights(weights, logits, keeps_tiny=not replace, most=max_items)
+        rows = read_weights(weights, logits, keeps_tiny=not replace, max_items=max_items)
         if rows.batch_shape:
             raise ValueError(f"expected one weight for each item, got shape {rows.values.shape}")
         super().__init__(key, rows.size if length is None else length)

@@ -29,22 +29,24 @@ class Chunking(NamedTuple):
     """The shape of a chunk. It is filled a piece at a time, and unneeded pieces are skipped.
 
     Attributes:
-        piece: The number of positions in a piece.
-        pieces: The number of pieces in a chunk.
-        is_live: Whether the kernel's data can change between chunks, as priorities do. If it can,
-            a reader must not compute the next chunk ahead of time.
+        piece_size: The number of positions in a piece.
+        piece_count: The number of pieces in a chunk.
+        data_can_change: Whether the kernel's data can change between chunks, as priorities do. If
+            it can, a reader must not compute the next chunk ahead of time.
     """
 
-    piece: int = tuning.CHUNK_PIECE_SIZE
-    pieces: int = tuning.PIECES_PER_CHUNK
-    is_live: bool = False
+    piece_size: int = tuning.CHUNK_PIECE_SIZE
+    piece_count: int = tuning.PIECES_PER_CHUNK
+    data_can_change: bool = False
 
     @property
     def size(self) -> int:
-        return self.piece * self.pieces
+        return self.piece_size * self.piece_count
 
 
-LIVE_CHUNKING = Chunking(tuning.LIVE_CHUNK_PIECE_SIZE, tuning.PIECES_PER_LIVE_CHUNK, is_live=True)
+LIVE_CHUNKING = Chunking(
+    tuning.LIVE_CHUNK_PIECE_SIZE, tuning.PIECES_PER_LIVE_CHUNK, data_can_change=True
+)
 
 
 def indices_kernel(stream: Stream, epoch: PreparedEpoch, position: Wide) -> Array | Wide:
@@ -115,7 +117,7 @@ def _chunk(
 
     @jax.jit  # so that `eval_shape` and the loop share one trace
     def compute_piece(piece: Array) -> Array | Wide:
-        numbers = counters((chunking.piece,)) + piece * chunking.piece
+        numbers = counters((chunking.piece_size,)) + piece * chunking.piece_size
         return kernel(data, epoch, _positions_at(packed_range, numbers))
 
     def fill_piece(piece: Array, chunk: Array | Wide) -> Array | Wide:
@@ -124,9 +126,11 @@ def _chunk(
         )
 
     shapes = jax.eval_shape(compute_piece, np.uint32(0))
-    zeros = jax.tree.map(lambda part: jnp.zeros((chunking.pieces, *part.shape), part.dtype), shapes)
+    zeros = jax.tree.map(
+        lambda part: jnp.zeros((chunking.piece_count, *part.shape), part.dtype), shapes
+    )
     count = packed_range[3]
-    pieces_needed = (count - 1) // chunking.piece + 1
+    pieces_needed = (count - 1) // chunking.piece_size + 1
     chunk = lax.fori_loop(np.uint32(0), pieces_needed, fill_piece, zeros)
     return jax.tree.map(lambda whole: lax.collapse(whole, 0, 2), chunk)
 

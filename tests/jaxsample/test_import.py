@@ -34,7 +34,7 @@ def test_the_private_cpu_client_starts_no_backend():
         import os, runpy, jax, numpy as np, jaxsample as js
         from jax._src.xla_bridge import backends_are_initialized
         runtime = runpy.run_path("torch_compat/_bridge/runtime.py")
-        weights = runtime["adopt"](np.float32([0, 1]), runtime["private_device"]())
+        weights = runtime["import_dlpack"](np.float32([0, 1]), runtime["private_device"]())
         with runtime["on_private_cpu"]():
             indices = js.streams.Weighted(0, 2, weights=weights).batch(0, 2).indices
         print(*np.from_dlpack(indices), backends_are_initialized())

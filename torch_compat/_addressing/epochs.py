@@ -60,7 +60,8 @@ class Epochs:
         seek_position: The position that `seek` chose. It is kept until a pass starts in another
             epoch, so that `set_epoch` can return to it after a peek at the first batch.
         resume_epoch: The epoch that `seek` chose, until the next pass starts.
-        requests: The numbers passed to `set_epoch` since the latest `seek` or start of a pass.
+        set_epoch_numbers: The numbers passed to `set_epoch` since the latest `seek`, or since the
+            latest pass started.
         renumbering: How the caller's numbers map to epochs, if the two differ.
         applied_early: A number that was applied before the trainer passed it to `set_epoch`, as
             Lightning starts its loader first. The trainer's own call is then ignored.
@@ -72,7 +73,7 @@ class Epochs:
     upcoming: Position = dataclasses.field(default_factory=Position)
     seek_position: Position | None = None
     resume_epoch: int | None = None
-    requests: tuple[int, ...] = ()
+    set_epoch_numbers: tuple[int, ...] = ()
     renumbering: Renumbering | None = None
     applied_early: int | None = None
 
@@ -86,7 +87,7 @@ class Epochs:
         # A renumbering holds only while the caller repeats its number or counts on by one.
         if self.renumbering and number - self.renumbering.number in (0, 1):
             epoch = self.renumbering.epoch + number - self.renumbering.number
-        self.is_set, self.requests = True, (*self.requests, number)
+        self.is_set, self.set_epoch_numbers = True, (*self.set_epoch_numbers, number)
         self.go_to(epoch)
 
     def go_to(self, epoch: int) -> None:
@@ -102,21 +103,21 @@ class Epochs:
         """Make the next pass start at `position`. Moving to another epoch undoes `set_epoch`."""
         self.is_set &= position.epoch == self.upcoming.epoch
         self.upcoming = self.seek_position = position
-        self.resume_epoch, self.requests = position.epoch, ()
+        self.resume_epoch, self.set_epoch_numbers = position.epoch, ()
         self.renumbering = self.applied_early = None
 
     def record_start(self) -> None:
         """Record that a pass has started from `upcoming`."""
         start = self.upcoming
         # From here on, the caller's latest number stands for the epoch of this pass.
-        if self.requests:
-            number = self.requests[-1]
+        if self.set_epoch_numbers:
+            number = self.set_epoch_numbers[-1]
             self.renumbering = None if number == start.epoch else Renumbering(number, start.epoch)
         elif self.renumbering:
             self.renumbering = Renumbering(self.renumbering.number, start.epoch)
         if self.seek_position and self.seek_position.epoch != start.epoch:
             self.seek_position = None
-        self.resume_epoch, self.requests = None, ()
+        self.resume_epoch, self.set_epoch_numbers = None, ()
         if not (self.is_sharded or self.is_endless):
             self.upcoming = self._start_after(start)
 
@@ -124,7 +125,7 @@ class Epochs:
         """Record that the pass that began at `start` has yielded its last item."""
         # A shard advances here, unless `seek` or a change of epoch has chosen its next pass.
         shard_must_advance = (
-            self.is_sharded and self.upcoming.epoch == start.epoch and not self.is_sought
+            self.is_sharded and self.upcoming.epoch == start.epoch and not self.starts_at_seek
         )
         if shard_must_advance or self.upcoming is start:
             self.upcoming = self._start_after(start)
@@ -137,7 +138,7 @@ class Epochs:
             was_set: Whether `set_epoch` had fixed the epoch when the state was saved.
             was_finished: Whether nothing remains to be read of the saved pass.
         """
-        number = self.requests[-1] if self.requests else None
+        number = self.set_epoch_numbers[-1] if self.set_epoch_numbers else None
         if number is not None and number > saved.epoch:
             return  # The caller has chosen a later epoch for the passes that follow.
         self.is_set = was_set or number == saved.epoch
@@ -153,7 +154,7 @@ class Epochs:
             self.upcoming = Position(saved.epoch)
 
     @property
-    def is_sought(self) -> bool:
+    def starts_at_seek(self) -> bool:
         """Whether the next pass starts where `seek` chose."""
         return self.upcoming is self.seek_position
 

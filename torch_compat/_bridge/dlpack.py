@@ -14,7 +14,7 @@ import torch
 from jax import Array
 
 from jaxsample._interop import ArrayInput, read_array, read_reals
-from torch_compat._bridge.runtime import adopt, on_device, private_device
+from torch_compat._bridge.runtime import import_dlpack, on_device, private_device
 
 T = TypeVar("T")
 
@@ -79,7 +79,7 @@ def _call_jax(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
             and leaf.device == device
             and leaf.itemsize < 8
         ):
-            return adopt(_row_major(_exportable(leaf)), jax_device)
+            return import_dlpack(_row_major(_exportable(leaf)), jax_device)
         return to_host(leaf)
 
     def convert_result(array: Array) -> torch.Tensor:

@@ -61,7 +61,7 @@ def on_device(device: jax.Device) -> Iterator[None]:
         yield
 
 
-def adopt(tensor: "torch.Tensor", device: jax.Device) -> jax.Array:
+def import_dlpack(tensor: "torch.Tensor", device: jax.Device) -> jax.Array:
     """A JAX array that shares the memory of `tensor`, which must already be on `device`.
 
     This is `jax.dlpack.from_dlpack` for a device of a private client.

@@ -19,7 +19,7 @@ from jaxsample._interop import (
     Locate,
     Weights,
     locate_distinct_fault,
-    read_rows,
+    read_weights_or_logits,
     require_enough_items,
 )
 from torch_compat._bridge.dlpack import to_host
@@ -45,7 +45,7 @@ def draw_on_host(
         locate: Describes where a fault lies, for the error message. By default, the position is
             given within `input`.
     """
-    weights = np.ascontiguousarray(read_rows(to_host(input), None)[0], np.float64)
+    weights = np.ascontiguousarray(read_weights_or_logits(to_host(input), None)[0], np.float64)
     if is_distinct:
         require_enough_items(count, weights.shape[-1])
     row_max = weights.max(-1, keepdims=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from jaxsample._interop import ArrayInput, read_rows
+from jaxsample._interop import ArrayInput, read_weights_or_logits
 from torch_compat._bridge.dlpack import as_tensor, to_host
 
 
@@ -40,7 +40,9 @@ def as_logits(values: ArrayInput | None) -> Tensor | None:
     """
     tensor = None if values is None else as_tensor(values)
     if tensor is not None and not tensor.is_floating_point() and tensor.itemsize >= 4:
-        return torch.tensor(read_rows(None, to_host(tensor))[0]).to(tensor.device, torch.float64)
+        return torch.tensor(read_weights_or_logits(None, to_host(tensor))[0]).to(
+            tensor.device, torch.float64
+        )
     return as_floats(tensor)
 
 

@@ -24,7 +24,7 @@ from jaxsample._interop import (
     advance_beams,
     backtrack,
     initial_beams,
-    read_search,
+    read_search_arguments,
     read_weights,
 )
 from torch_compat._bridge.dlpack import call_jax, draw_key
@@ -174,7 +174,7 @@ def _search(
 
     The result is a `Subset`, a `Beam` or `Draws`, according to `method`.
     """
-    k, num_steps, end_token = read_search(k, num_steps, end_token)
+    k, num_steps, end_token = read_search_arguments(k, num_steps, end_token)
 
     def advance(
         key: AnyArray, index: int, beams: Any, logits: AnyArray

@@ -142,7 +142,7 @@ class BatchOrder(Order):
         super().__init__(stream, **fields)
         self.width = width
         # Fewer positions go in a chunk, so that it holds about as many indices as usual.
-        self.chunking = Chunking(max(Chunking().piece // width, 1))
+        self.chunking = Chunking(max(Chunking().piece_size // width, 1))
 
     def sort_keys(self, reader: Reader, first: int, count: int, shard: ShardSpec) -> np.ndarray:
         batch_keys = super().sort_keys(reader, first, count, shard)

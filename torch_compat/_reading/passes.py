@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsample._interop import in_order_version
+from jaxsample._interop import with_order_version
 from torch_compat._addressing.epochs import Position
 from torch_compat._addressing.shards import ShardSpec
 from torch_compat._reading.batching import Batching
@@ -72,7 +72,7 @@ class Pass:
         # A stream hashes any seed that is wider than 64 bits. So a further pass over an epoch, for
         # which `repeat` is positive, gets an order that is unrelated to that of any epoch.
         seed, stride = repeat << 64 | self.seed, self.shard.replicas
-        stream = in_order_version(self.order.stream, order_version)
+        stream = with_order_version(self.order.stream, order_version)
         self.reader = Reader(stream, seed, epoch, stride, self.is_endless, self.order.chunking)
         self._max_items_ahead = MAX_ITEMS_AHEAD
         self._block = _Block(0, [], iter(()))

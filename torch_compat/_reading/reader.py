@@ -17,13 +17,13 @@ from jaxsample._interop import (
     PreparedEpoch,
     Settings,
     finish_chunk,
-    in_series,
     indices_kernel,
     prepare_epoch,
     seeds_kernel,
     settings_of_steps,
     start_chunk,
     with_seed,
+    with_series_seed,
 )
 from jaxsample.streams import Stream
 from torch_compat._bridge.runtime import on_private_cpu
@@ -51,7 +51,7 @@ class Reader:
     def _stream(self) -> Stream:
         """The stream on the private CPU device. It is made lazily, as `positions` needs no JAX."""
         with on_private_cpu():
-            return jax.device_put(in_series(self._host_stream, self._series))
+            return jax.device_put(with_series_seed(self._host_stream, self._series))
 
     def positions(self, first: int, count: int) -> np.ndarray:
         """Return `count` positions from `first` on, wrapping round at the end of the epoch."""
@@ -89,7 +89,7 @@ class Reader:
                 if chunk is None:
                     chunk = start_chunk(kernel, data, epoch, positions, self._chunking)
                 first += len(positions) * self._stride
-                if next_positions and not self._chunking.is_live:
+                if next_positions and not self._chunking.data_can_change:
                     # XLA works on the next chunk while Python hands this one out.
                     next_chunk = start_chunk(kernel, data, epoch, next_positions, self._chunking)
                     self._prefetched[kernel, first] = next_chunk

@@ -24,7 +24,7 @@ from torch_compat._addressing.state import Checkpoint, State
 from torch_compat._reading.batching import Batching
 from torch_compat._reading.orders import Order
 from torch_compat._reading.passes import Pass
-from torch_compat._trainers import PassStart, meet_trainers
+from torch_compat._trainers import PassStart, apply_trainer_workarounds
 
 # Two equal starts in a row are normal: a peek at one batch, and then the real pass.
 _REPEATS_BEFORE_A_WARNING = 3
@@ -39,7 +39,7 @@ class PassSource:
         _is_seeded: Whether `seed` is used for every pass. Otherwise each pass draws its own.
         _is_sharded: Whether the sampler serves one rank's share of the order.
         _is_endless: Whether a pass continues from one epoch into the next.
-        _saves_its_data: Whether a saved state holds the data itself, and not only its digest.
+        _saves_priorities: Whether a saved state holds the data itself, and not only its digest.
         _is_random: Whether the order depends on the seed.
         _takes_a_trainers_seed: Whether an unseeded pass uses the seed that a trainer shares
             between its ranks, if there is one.
@@ -52,7 +52,7 @@ class PassSource:
     """
 
     seed: Any = None
-    _is_seeded = _is_sharded = _is_endless = _saves_its_data = False
+    _is_seeded = _is_sharded = _is_endless = _saves_priorities = False
     _is_random = True
     _takes_a_trainers_seed = False
     _per_pass_state_fields: Collection[str] = ()
@@ -135,7 +135,7 @@ class PassSource:
         """Return how many items `seek` cuts from the running or next pass, which `len` omits."""
         sought, latest = self._epoch_state.seek_position, self._latest_pass
         is_running = latest and latest.start is sought and latest.is_running()
-        return sought.consumed if sought and (is_running or self._epoch_state.is_sought) else 0
+        return sought.consumed if sought and (is_running or self._epoch_state.starts_at_seek) else 0
 
     def _copy_epochs(self) -> Epochs:
         """Return a copy of the epoch state that includes the progress of an endless pass."""
@@ -157,11 +157,11 @@ class PassSource:
             replicas=self._shard_spec().replicas,
             is_seeded=self._is_seeded,
             is_random=self._is_random,
-            saves_its_data=self._saves_its_data,
+            saves_priorities=self._saves_priorities,
             is_loading=saved is not None,
         )
         # If a trainer is calling, this may correct the epoch, set more fields of `start`, or raise.
-        meet_trainers(start)
+        apply_trainer_workarounds(start)
         if saved and current:
             self._restore_pass(saved, current, start.state_is_stale)
         # A stale state is from an epoch that the trainer has left, so a new pass replaces its own.

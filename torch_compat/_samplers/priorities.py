@@ -55,7 +55,7 @@ class PrioritizedSampler(FixedSampler[int]):
         [2, 2, 2]
     """
 
-    _saves_its_data = True
+    _saves_priorities = True
     _fixed_order: "_PriorityOrder"
 
     def __init__(

@@ -43,7 +43,7 @@ class SamplerView(Sampler[T]):
         self.num_replicas, self.rank = self._spec.replicas, self._spec.rank
         self.seed, self._is_seeded, self._is_endless = seed, seed is not None, is_endless
         self._seed_was_drawn = self._is_seeded and not source._is_seeded
-        self._is_random, self._saves_its_data = source._is_random, source._saves_its_data
+        self._is_random, self._saves_priorities = source._is_random, source._saves_priorities
         self._pads_by_default = source._pads_by_default
         is_listed = source._overrides_iter()  # See `_order_from_custom_iter`.
         self._per_pass_state_fields = (

@@ -10,10 +10,10 @@ import sys
 from torch_compat._trainers import accelerate, ignite, lightning, torchdata, transformers
 from torch_compat._trainers.callers import Callers, PassStart
 
-__all__ = ["PassStart", "meet_trainers"]
+__all__ = ["PassStart", "apply_trainer_workarounds"]
 
 
-def meet_trainers(start: PassStart) -> None:
+def apply_trainer_workarounds(start: PassStart) -> None:
     """Let the workarounds for each framework on the call stack update `start`, or raise."""
     callers = Callers(sys._getframe(1))  # leaves out this frame, which holds `callers`
     # The order matters. transformers reads what accelerate records, and torchdata checks the epoch

@@ -38,8 +38,10 @@ def adjust_pass(callers: Callers, start: PassStart) -> None:
     # The loader's `set_epoch` does not get through the wrapper of `skip_first_batches`, nor to a
     # sampler of tensor batches. The sampler may then be behind the loader's count, or still have an
     # epoch that was set for an earlier pass. Unless the user has called `seek`, the count is right.
-    is_behind = loader.iteration > epochs.upcoming.epoch and (is_skipping or not epochs.requests)
-    is_stale = is_skipping and epochs.is_set and not epochs.requests
+    is_behind = loader.iteration > epochs.upcoming.epoch and (
+        is_skipping or not epochs.set_epoch_numbers
+    )
+    is_stale = is_skipping and epochs.is_set and not epochs.set_epoch_numbers
     if (is_behind or is_stale) and not is_resuming:
         epochs.go_to(loader.iteration)
     if start.is_shortened_by_seek and not len(loader):

@@ -24,7 +24,7 @@ class PassStart:
         replicas: The number of ranks over which the sampler is sharded, or 1.
         is_seeded: Whether the sampler has a fixed seed, rather than drawing one for each pass.
         is_random: Whether its order is random.
-        saves_its_data: Whether its saved state includes its priorities.
+        saves_priorities: Whether its saved state includes its priorities.
         is_loading: Whether this pass is being restored from a saved state.
         trainer_calls: How many of the latest `set_epoch` calls the framework made by itself, from
             its own count of passes.
@@ -38,7 +38,7 @@ class PassStart:
     replicas: int
     is_seeded: bool
     is_random: bool
-    saves_its_data: bool
+    saves_priorities: bool
     is_loading: bool
 
     trainer_calls: int = 0
@@ -54,13 +54,13 @@ class PassStart:
         starts, which overwrites the user's choice. `trainer_calls` is how many calls that makes.
         """
         epochs, self.trainer_calls = self.epochs, trainer_calls
-        user_requests = epochs.requests[:-trainer_calls]
-        resumed_epoch = epochs.renumbering[1] if epochs.renumbering else epochs.resume_epoch or 0
+        user_requests = epochs.set_epoch_numbers[:-trainer_calls]
+        resumed_epoch = epochs.renumbering.epoch if epochs.renumbering else epochs.resume_epoch or 0
         # The HF Trainer calls `set_epoch` as a user would, but with a count that may also have
         # restarted. So a number is ignored if it equals the framework's and precedes the resumed
         # epoch.
         if user_requests and (
-            user_requests[-1] != epochs.requests[-1] or user_requests[-1] >= resumed_epoch
+            user_requests[-1] != epochs.set_epoch_numbers[-1] or user_requests[-1] >= resumed_epoch
         ):
             epochs.go_to(user_requests[-1])
         elif not user_requests and epochs.resume_epoch is not None:
@@ -70,7 +70,7 @@ class PassStart:
     def is_shortened_by_seek(self) -> bool:
         """Whether a `seek` into the middle of an epoch has made the sampler's `len` shorter."""
         epochs = self.epochs
-        return epochs.is_sought and epochs.upcoming.consumed > 0 and not epochs.is_endless
+        return epochs.starts_at_seek and epochs.upcoming.consumed > 0 and not epochs.is_endless
 
 
 class Callers:

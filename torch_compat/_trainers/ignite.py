@@ -11,7 +11,7 @@ def adjust_pass(callers: Callers, start: PassStart) -> None:
     wrapper = callers.find("ignite.distributed.auto", "DistributedProxySampler.__iter__")
     if wrapper is None:
         return
-    if not start.epochs.requests:
+    if not start.epochs.set_epoch_numbers:
         start.epochs.set_epoch(wrapper.epoch)
     if start.is_shortened_by_seek:
         raise RuntimeError(

@@ -33,7 +33,7 @@ def _adjust_for_fabric(callers: Callers, start: PassStart, package: str) -> None
         )
     start.shared_seed = wrapper.seed
     # Older versions of the wrapper do not forward `set_epoch` to the sampler.
-    if not start.epochs.requests and wrapper.epoch > start.epochs.upcoming.epoch:
+    if not start.epochs.set_epoch_numbers and wrapper.epoch > start.epochs.upcoming.epoch:
         start.epochs.go_to(wrapper.epoch)
 
 

@@ -20,7 +20,7 @@ _HIDDEN_STATE_MESSAGE = (
 
 
 def adjust_pass(callers: Callers, start: PassStart) -> None:
-    if start.saves_its_data and callers.find(_LOADER, _WITH_WORKERS) is not None:
+    if start.saves_priorities and callers.find(_LOADER, _WITH_WORKERS) is not None:
         raise RuntimeError(
             "with workers, StatefulDataLoader saves the sampler some batches early, and would lose "
             "the latest priorities: use num_workers=0, or a DataLoader with seek and .priorities"
@@ -55,9 +55,9 @@ def _check_resume_by_skipping(start: PassStart) -> None:
     epochs = start.epochs
     # A framework's own count restarts at 0 in a new process, so it does not identify the epoch.
     is_trainers_initial_count = (
-        start.trainer_calls and epochs.requests == (0,) * start.trainer_calls
+        start.trainer_calls and epochs.set_epoch_numbers == (0,) * start.trainer_calls
     )
-    knows_epoch = epochs.is_sought or (epochs.is_set and not is_trainers_initial_count)
+    knows_epoch = epochs.starts_at_seek or (epochs.is_set and not is_trainers_initial_count)
     if start.is_seeded and not knows_epoch:
         raise RuntimeError(
             _HIDDEN_STATE_MESSAGE

@@ -39,9 +39,9 @@ from jaxsample._src.checks.faults import (
     BAD_INDEX,
     Fault,
     Report,
-    describe_place,
+    describe_index,
     fault_where,
-    first_place,
+    first_true_index,
     report_worst,
 )
 from jaxsample._src.numerics.double_float import two_sum
@@ -256,5 +256,5 @@ def locate_distinct_fault(weights: Weights, k: int, fault: Fault) -> str:
     if fault != Fault.TOO_FEW:
         return weights.locate(fault)
     drawable = weights.count_drawable()
-    row = first_place(drawable < k)
-    return f": {k} were asked for, and {drawable[row]} are drawable{describe_place('in row', row)}"
+    row = first_true_index(drawable < k)
+    return f": {k} were asked for, and {drawable[row]} are drawable{describe_index('in row', row)}"

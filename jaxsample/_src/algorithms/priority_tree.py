@@ -84,7 +84,7 @@ class Items(NamedTuple):
 def as_items(weights: Scaled, alpha: float) -> tuple[Items, Array]:
     """Convert weights to the form in which a tree stores them, and give each one's fault code."""
     values = lax.stop_gradient(weights.mantissa)
-    mantissa, exponent = Weights(values).split()
+    mantissa, exponent = Weights(values).mantissa_and_exponent()
     # Each weight is checked as a row of one item, except that a zero weight is not a fault.
     faults = Weights(values).faults(mantissa, jnp.where(mantissa == 0, 1, mantissa))
     fraction, extra_exponent = jnp.frexp(mantissa)
@@ -147,10 +147,10 @@ def build(items: Items) -> Layers:
     return Layers(priorities, (*sums, layer), tuple(extremes))
 
 
-def update(layers: Layers, indices: Array, fresh: Items) -> Layers:
-    """Store `fresh` at a vector of `indices`, and recompute the nodes above them.
+def update(layers: Layers, indices: Array, new_items: Items) -> Layers:
+    """Store `new_items` at a vector of `indices`, and recompute the nodes above them.
 
-    Each index must be in range, or have been marked by `skip`. Of repeated indices, the last wins.
+    Each index must be in range, or come from `mark_skipped`. Of repeated indices, the last wins.
     """
 
     def scatter(old: T, places: Array, new: T, mode: str = "promise_in_bounds") -> T:
@@ -168,8 +168,8 @@ def update(layers: Layers, indices: Array, fresh: Items) -> Layers:
     winners = materialize(
         lax.bitcast_convert_type(-gather_clipped(ballots, indices), np.int32) - _FIRST_VOTE
     )
-    fresh = jax.tree.map(lambda part: gather_clipped(part, winners), fresh)
-    items = scatter(Items(ballots, layers.sums[0]), indices, fresh, mode="drop")
+    new_items = jax.tree.map(lambda part: gather_clipped(part, winners), new_items)
+    items = scatter(Items(ballots, layers.sums[0]), indices, new_items, mode="drop")
 
     # A skipped index is clipped to the last item. Recomputing that item's path changes nothing.
     indices = jnp.minimum(indices, len(ballots) - 1)
@@ -191,14 +191,16 @@ def update(layers: Layers, indices: Array, fresh: Items) -> Layers:
     return Layers(items.priorities, tuple(sums), tuple(extremes))
 
 
-@compiled(isolates=False)  # isolation would stop XLA from merging equal reads; see `after_reading`
+@compiled(
+    isolates=False
+)  # isolation would stop XLA from merging equal reads; see `order_after_read`
 def read(layers: Layers, indices: Array) -> Items:
     """The items at `indices`, clipped to the tree."""
     items = Items(layers.priorities, layers.sums[0])
     return jax.tree.map(lambda part: materialize(gather_clipped(part, indices)), items)
 
 
-def after_reading(old: Items, indices: Array) -> Array:
+def order_after_read(old: Items, indices: Array) -> Array:
     """Return `indices` unchanged, but make XLA believe that they depend on the `old` items.
 
     XLA updates an array in place only if it knows that every read of it comes first, and otherwise
@@ -210,7 +212,7 @@ def after_reading(old: Items, indices: Array) -> Array:
     return indices + never
 
 
-def skip(indices: Array, where: Array | None) -> Array:
+def mark_skipped(indices: Array, where: Array | None) -> Array:
     """Mark the indices at which `where` is False, so that `update` ignores them."""
     return only_where(where, indices, _SKIPPED)
 

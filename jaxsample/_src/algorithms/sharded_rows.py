@@ -25,7 +25,7 @@ from jax.sharding import PartitionSpec
 from jaxsample._src.algorithms.gumbel_top_k import TopScores, gumbel_top_k, top_k_with_random_ties
 from jaxsample._src.algorithms.tree_descent import WeightTree, build_tree
 from jaxsample._src.backend.indexing import in_range
-from jaxsample._src.backend.meshes import axis_names, is_manual, shared_mesh
+from jaxsample._src.backend.meshes import axis_names, compiler_mesh, is_manual
 from jaxsample._src.backend.vmap_rules import map_rows
 from jaxsample._src.checks.faults import BAD_INDEX
 from jaxsample._src.inputs.arguments import read_count
@@ -46,7 +46,7 @@ def on_each_shard(
     """
     if is_manual(axis):
         return kernel(key, weights)
-    mesh, names = shared_mesh(weights), axis_names(axis)
+    mesh, names = compiler_mesh(weights), axis_names(axis)
     if mesh is None or not names <= set(mesh.axis_names):
         raise ValueError(f"axis_name {axis!r} is not an axis of the mesh that the weights lie on")
     specs = PartitionSpec(), PartitionSpec(*[None] * len(weights.batch_shape), axis)
@@ -101,7 +101,7 @@ class RowShard:
         local_items = jnp.where(is_chosen, draw(self.shard_key(key), self.tree) + self.offset, 0)
         return jnp.where(is_valid_total(self.total), lax.psum(local_items, self.axis), BAD_INDEX)
 
-    def race(self, key: Array, k: int) -> TopScores:
+    def gumbel_top_k(self, key: Array, k: int) -> TopScores:
         """Gumbel top-k over the whole row. A row of fewer than k items gives fewer results."""
         local_top = gumbel_top_k(
             seed_of(self.shard_key(key)), self.tree, min(k, self.tree.weights.size)
@@ -120,7 +120,7 @@ class RowShard:
 
     def log_probs(self, weights: Weights, indices: Array) -> Array:
         """The log-probabilities of `indices`, differentiable in this shard's `weights`."""
-        total = lax.psum(weights.total(self.row_max, self.tree.total), self.axis)
+        total = lax.psum(weights.differentiable_total(self.row_max, self.tree.total), self.axis)
         local_indices = indices - self.offset
         local_log_probs = weights.log_probs(self.row_max, total, local_indices)
         return lax.psum(

@@ -61,7 +61,9 @@ class WeightTree(NamedTuple):
 
         They are differentiable in `weights`, which must be those that the tree was built from.
         """
-        return weights.log_probs(self.row_max, weights.total(self.row_max, self.total), indices)
+        return weights.log_probs(
+            self.row_max, weights.differentiable_total(self.row_max, self.total), indices
+        )
 
     def log_mass_without(self, indices: Array) -> Array:
         """The log of the total mass of all items other than the `[*batch, k]` indices.

@@ -15,7 +15,8 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.sharding import PartitionSpec
 
-from jaxsample._src.backend.meshes import shared_mesh
+from jaxsample._src.backend.meshes import compiler_mesh
+from jaxsample._src.types import AnyArray
 
 T = TypeVar("T")
 
@@ -59,7 +60,7 @@ def compiled(
                 for name, value in given.items()
                 if name not in static
             }
-            mesh = shared_mesh(arrays)
+            mesh = compiler_mesh(arrays)
             if mesh is None or not mesh.explicit_axes:
                 return function(**given | arrays)
 
@@ -83,7 +84,7 @@ def compiled(
     return decorate
 
 
-def consume_key(key: Array) -> Array:
+def consume_key(key: AnyArray) -> AnyArray:
     """Return the raw data of a typed key, and have JAX's key-reuse checker count the key as used.
 
     A raw key, or an array of several keys, is returned unchanged.

@@ -12,7 +12,7 @@ from jaxsample._src.types import AnyArray, AxisName
 T = TypeVar("T")
 
 
-def shared_mesh(*arrays: Any) -> AbstractMesh | None:
+def compiler_mesh(*arrays: Any) -> AbstractMesh | None:
     """Return the mesh over which the compiler will spread work on these pytrees of traced arrays.
 
     The current mesh comes before the arrays' own. A mesh whose axes are all manual does not count,
@@ -27,7 +27,7 @@ def shared_mesh(*arrays: Any) -> AbstractMesh | None:
 
 def is_multi_device(*arrays: Any) -> bool:
     """Whether work on these traced arrays may be spread over several devices."""
-    mesh = shared_mesh(*arrays)
+    mesh = compiler_mesh(*arrays)
     return mesh is not None and mesh.size > 1
 
 

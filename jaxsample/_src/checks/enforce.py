@@ -80,6 +80,6 @@ def enforce(
     return result
 
 
-def unless_given(where: object) -> str:
+def suggest_where_unless_given(where: object) -> str:
     """Return the `skips_with` that suggests `where=`, unless the user has already passed it."""
     return "where=" if where is None else ""

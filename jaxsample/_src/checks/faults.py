@@ -84,7 +84,7 @@ def fault_where(condition: ArrayLike, fault: Fault, otherwise: ArrayLike = 0) ->
     return jnp.where(condition, np.int32(fault), otherwise)
 
 
-class FromRows(NamedTuple):
+class RowFaults(NamedTuple):
     """Faults that were found in selected rows of a table, and are to be reported by those rows.
 
     Attributes:
@@ -130,17 +130,17 @@ class Report:
         preposition = "at position" if code in _INDEX_FAULTS else self.preposition
         for shape in self.shapes if countdown and preposition else ():
             if place < math.prod(shape):
-                return Fault(code), describe_place(preposition, unravel(place, shape))
+                return Fault(code), describe_index(preposition, unravel(place, shape))
             place -= math.prod(shape)
         return Fault(code), ""
 
 
-def report_worst(*faults: Array | FromRows, preposition: str = "in row") -> Report:
+def report_worst(*faults: Array | RowFaults, preposition: str = "in row") -> Report:
     """Reduce any number of arrays of faults to one `Report`, which explains `preposition`."""
     maxima, places_before = [], 0
     for part in faults:
         count = math.prod(part.shape)
-        codes, places = part[:2] if isinstance(part, FromRows) else (part, _places(part.shape))
+        codes, places = part[:2] if isinstance(part, RowFaults) else (part, _places(part.shape))
         offset = jax.core.min_dim(places_before, _LAST_PLACE)  # The sizes may be symbolic.
         countdown = jnp.maximum(_LAST_PLACE - offset - places.clip(0, _LAST_PLACE), 0)
         packed = jnp.where(codes != 0, codes << _PLACE_BITS | countdown, 0).astype(np.int32)
@@ -162,12 +162,12 @@ def unravel(place: int, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(int(i) for i in np.unravel_index(place, shape))
 
 
-def first_place(mask: np.ndarray) -> tuple[int, ...]:
+def first_true_index(mask: np.ndarray) -> tuple[int, ...]:
     """Return the index of the first True in `mask`."""
     return unravel(int(np.argmax(mask)), mask.shape)
 
 
-def describe_place(preposition: str, place: tuple[int, ...]) -> str:
+def describe_index(preposition: str, place: tuple[int, ...]) -> str:
     """Return text such as " in row 2" or " at index (2, 1)", or "" for the index of a scalar."""
     return f" {preposition} {place[0] if len(place) == 1 else place}" if place else ""
 

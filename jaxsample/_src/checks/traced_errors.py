@@ -24,8 +24,8 @@ from jax.interpreters import mlir
 
 from jaxsample._src.backend import platforms
 from jaxsample._src.backend.compilation import default_promotion
-from jaxsample._src.backend.meshes import shared_mesh
-from jaxsample._src.checks.faults import MESSAGES, Report, advice_for, describe_place, unravel
+from jaxsample._src.backend.meshes import compiler_mesh
+from jaxsample._src.checks.faults import MESSAGES, Report, advice_for, describe_index, unravel
 from jaxsample._src.checks.ffi_error import register_failing_call
 
 T = TypeVar("T")
@@ -93,7 +93,7 @@ def _raise_on_every_device(packed: Array, lane: Array, call: str) -> Array:
 
     That takes a `shard_map`, because outside one a callback runs only on the first device.
     """
-    mesh, on_each = shared_mesh(packed), functools.partial(_raise, call=call)
+    mesh, on_each = compiler_mesh(packed), functools.partial(_raise, call=call)
     if mesh is None:
         return on_each(packed, lane)
     axes, replicated = {*mesh.auto_axes, *mesh.explicit_axes}, jax.sharding.PartitionSpec()
@@ -146,7 +146,7 @@ def _traced_message(numbers: list[int], call: str) -> str:
     (packed, lane), details = numbers, json.loads(call)
     fault, location = Report(packed, details["shapes"], details["preposition"]).read()
     lanes = details["lanes"]
-    in_lane = describe_place("in vmap lane", unravel(lane, lanes))
+    in_lane = describe_index("in vmap lane", unravel(lane, lanes))
     advice = advice_for(fault, details["skips_with"], bool(lanes))
     return f"jaxsample.{details['name']}: {MESSAGES[fault]}{location}{in_lane}{advice}"
 

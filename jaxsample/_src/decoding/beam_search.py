@@ -123,7 +123,9 @@ def ancestral_sampling(
     return _search(key, k, step, state, num_steps, start_token, end_token, check, "ancestral")
 
 
-def read_search(k: int, num_steps: int, end_token: int | None) -> tuple[int, int, int | None]:
+def read_search_arguments(
+    k: int, num_steps: int, end_token: int | None
+) -> tuple[int, int, int | None]:
     """Validate the static arguments of a search, and return them in the same order."""
     end_token = None if end_token is None else read_count(end_token, "end_token")
     return read_count(k, "k", 1), read_count(num_steps, "num_steps", 1), end_token
@@ -149,7 +151,7 @@ def _search(
     """Run a search, and return a `Subset`, a `Beam` or `Draws`, depending on `method`."""
     if not callable(step) and len(step) != num_steps:
         raise ValueError(f"got {len(step)} step functions for {num_steps} steps")
-    k, num_steps, end_token = read_search(k, num_steps, end_token)
+    k, num_steps, end_token = read_search_arguments(k, num_steps, end_token)
     arrays = key, state, _read_start_token(start_token)
     settings: tuple[Any, ...] = k, num_steps, end_token, method
     if callable(step) and can_reuse_trace(step):
@@ -206,8 +208,8 @@ def _search_loop(
         unchanged = carry, tree_varying_like(padding, carry)
         return lax.cond(is_running, lambda: extend(steps[0], carry, index), lambda: unchanged)
 
-    model_inputs = jax.tree.map(lambda leaf: lax.broadcast(leaf, (k,)), (state, start_token))
-    carry: _Carry = initial_beams(key, k, method), *model_inputs
+    states, tokens = jax.tree.map(lambda leaf: lax.broadcast(leaf, (k,)), (state, start_token))
+    carry: _Carry = initial_beams(key, k, method), states, tokens
     if len(steps) < num_steps:
         indices = lax.iota(np.int32, num_steps)
         carry = _match_body_types(carry, lambda start: extend(steps[0], start, indices[0])[0])

@@ -32,8 +32,8 @@ from jaxsample._src.backend.vmap_rules import in_any_lane
 from jaxsample._src.checks.faults import (
     BAD_INDEX,
     Fault,
-    FromRows,
     Report,
+    RowFaults,
     fault_where,
     report_worst,
 )
@@ -323,5 +323,5 @@ def backtrack(beams: BeamState, backpointers: Backpointers, method: Method) -> t
         "stochastic": Subset(*beam, beams.threshold.rounded),
         "ancestral": Draws(*beam[:2]),
     }
-    fault = FromRows(beams.fault, beams.faulty_step, (len(tokens),))
+    fault = RowFaults(beams.fault, beams.faulty_step, (len(tokens),))
     return samples[method], report_worst(fault, preposition="at step")

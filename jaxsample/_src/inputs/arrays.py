@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxsample._src.backend.indexing import MAX_ITEMS
-from jaxsample._src.checks.faults import describe_place, first_place
+from jaxsample._src.checks.faults import describe_index, first_true_index
 from jaxsample._src.types import AnyArray, ArrayInput
 
 
@@ -100,7 +100,7 @@ def read_indices(value: ArrayInput, name: str) -> AnyArray:
     return indices.astype(np.int32)
 
 
-def require_integer(value: AnyArray, name: str) -> None:
+def require_integer(value: AnyArray | np.integer, name: str) -> None:
     """Raise unless `value` is a scalar of an integer dtype. It may be traced."""
     if value.shape or value.dtype.kind not in "iu":
         raise TypeError(f"{name} must be one integer, got {value.dtype}{list(value.shape)}")
@@ -112,5 +112,5 @@ def locate_index(value: ArrayInput, size: int, where: ArrayInput | None = None) 
     Positions where the mask `where` is False are skipped. Runs on the host.
     """
     indices, takes_part = np.broadcast_arrays(value, True if where is None else where)
-    place = first_place(takes_part & ((indices < 0) | (indices >= size)))
-    return f": got {indices[place]}{describe_place('at position', place)}, expected 0 to {size - 1}"
+    place = first_true_index(takes_part & ((indices < 0) | (indices >= size)))
+    return f": got {indices[place]}{describe_index('at position', place)}, expected 0 to {size - 1}"

@@ -60,7 +60,7 @@ def read_weights(
     *,
     keeps_tiny: bool = False,
     axis_name: AxisName | None = None,
-    most: int = MAX_ITEMS,
+    max_items: int = MAX_ITEMS,
     keeps_empty_rows: bool = False,
 ) -> Weights:
     """Convert exactly one of `weights` and `logits`. Each row may be rescaled on its own.
@@ -73,11 +73,11 @@ def read_weights(
             in float32 are then returned as logits. If any row is bad or all zero they stay
             weights, so that the error message speaks of weights.
         axis_name: The mesh axis along which each row is split, if there is one.
-        most: The largest n that is allowed.
+        max_items: The largest n that is allowed.
         keeps_empty_rows: A row of zeros is no error for the caller, so it need not stop weights
             from being returned as logits.
     """
-    values, is_log = read_rows(weights, logits, most)
+    values, is_log = read_weights_or_logits(weights, logits, max_items)
     if _is_wide_on_host(values):
         with np.errstate(all="ignore"):  # bad values are reported later, as faults
             if is_log:
@@ -108,7 +108,7 @@ def _gaps_below_max(logits: AnyArray, axis_name: AxisName | None = None) -> AnyA
     wrap, but its result is right when read as unsigned.
     """
     row_max = logits.max(axis=-1, keepdims=True)
-    if is_manual(axis_name):  # each shard holds only a part of the row
+    if axis_name is not None and is_manual(axis_name):  # each shard holds only a part of the row
         row_max = lax.pmax(row_max, axis_name)
     gaps = row_max - logits
     return gaps if gaps.dtype == object else gaps.astype(f"uint{8 * logits.dtype.itemsize}")
@@ -120,7 +120,7 @@ def read_integer_masses(weights: ArrayInput | None, logits: ArrayInput | None) -
     Returns None for input that is not wide. Resampling needs this precision: with float32 masses,
     an item whose expected count is exactly 3 could fall just short of it.
     """
-    values, is_log = read_rows(weights, logits)
+    values, is_log = read_weights_or_logits(weights, logits)
     if not _is_wide_on_host(values):
         return None
     with np.errstate(all="ignore"):  # the caller finds bad rows through `read_weights`
@@ -158,8 +158,8 @@ def read_ragged(weights: ArrayInput, rows: AnyArray, row_count: int) -> Weights:
     return Weights(np.where(values < 0, -1, scaled).astype(np.float32))
 
 
-def read_rows(
-    weights: ArrayInput | None, logits: ArrayInput | None, most: int = MAX_ITEMS
+def read_weights_or_logits(
+    weights: ArrayInput | None, logits: ArrayInput | None, max_items: int = MAX_ITEMS
 ) -> tuple[AnyArray, bool]:
     """Return whichever argument was given, without narrowing it, and whether it is `logits`.
 
@@ -172,9 +172,9 @@ def read_rows(
     name = "logits" if is_log else "weights"
     given: Any = logits if is_log else weights  # mypy cannot see that it is not None
     values = read_array(given)
-    if values.ndim == 0 or is_symbolic(values.shape[-1]) or not 0 < values.shape[-1] <= most:
+    if values.ndim == 0 or is_symbolic(values.shape[-1]) or not 0 < values.shape[-1] <= max_items:
         raise ValueError(
-            f"{name} must have at least 1 and at most {most} categories on the last axis, "
+            f"{name} must have at least 1 and at most {max_items} categories on the last axis, "
             f"got shape {values.shape}"
         )
     if isinstance(logits, list) and values.dtype == np.float64 and (values >= 2.0**63).any():

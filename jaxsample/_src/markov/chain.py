@@ -6,8 +6,7 @@ Each row of the matrix becomes an alias pool: see `algorithms.alias_pool` for de
 
 import dataclasses
 import functools
-from collections.abc import Set
-from typing import Any, SupportsIndex
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +26,7 @@ from jaxsample._src.backend.indexing import (
     in_range,
     only_where,
 )
-from jaxsample._src.checks.enforce import Check, Locate, enforce, unless_given
+from jaxsample._src.checks.enforce import Check, Locate, enforce, suggest_where_unless_given
 from jaxsample._src.checks.faults import Fault, Report, fault_where, report_worst
 from jaxsample._src.inputs.arguments import read_count
 from jaxsample._src.inputs.arrays import locate_index, read_array, read_indices, read_where
@@ -105,7 +104,11 @@ class MarkovChain:
     ) -> "MarkovChain":
         empty_rows_stay = empty_rows == "stay"
         weights = read_matrix(
-            matrix, logits, keeps_tiny=True, most=MAX_POOL_ITEMS, keeps_empty_rows=empty_rows_stay
+            matrix,
+            logits,
+            keeps_tiny=True,
+            max_items=MAX_POOL_ITEMS,
+            keeps_empty_rows=empty_rows_stay,
         )
         outcome = _build_dense(weights, read_empty_rows(empty_rows, weights.values.shape))
         return enforce(
@@ -145,7 +148,9 @@ class MarkovChain:
         mask = read_where(where, origin.shape)
         locate = functools.partial(locate_state_action, self.shape[:-1], states, actions, mask)
         outcome = _step(key, self, origin, mask)
-        return enforce("MarkovChain.step", outcome, check, locate, unless_given(where))
+        return enforce(
+            "MarkovChain.step", outcome, check, locate, suggest_where_unless_given(where)
+        )
 
     def log_prob(
         self, states: ArrayInput, successors: ArrayInput, actions: ArrayInput | None = None
@@ -181,7 +186,7 @@ class MarkovChain:
         self,
         key: Array,
         states: ArrayInput,
-        targets: ArrayInput | Set[SupportsIndex],
+        targets: ArrayInput | set[int] | frozenset[int],
         max_steps: int,
         *,
         check: Check = True,
@@ -206,8 +211,8 @@ class MarkovChain:
         if len(self.shape) == 3:
             raise TypeError("hitting_times needs a chain without actions")
         require_square("hitting_times", self.shape)
-        targets = sorted(targets) if isinstance(targets, set | frozenset) else targets
-        size, targets_read = self.shape[0], read_array(targets)
+        listed = sorted(targets) if isinstance(targets, set | frozenset) else targets
+        size, targets_read = self.shape[0], read_array(listed)
         if targets_read.ndim > 1 or (targets_read.dtype == bool and targets_read.shape != (size,)):
             raise ValueError(
                 f"targets must be a state, a vector of states or {size} booleans, "
@@ -219,7 +224,7 @@ class MarkovChain:
         limit = np.int32(read_count(max_steps, "max_steps", 0, MAX_ITEMS - 2))
 
         def locate(fault: Fault) -> str:
-            return locate_index(states if fault == Fault.STATE_RANGE else targets, size)
+            return locate_index(states if fault == Fault.STATE_RANGE else listed, size)
 
         outcome = _hitting_times(key, self, read_indices(states, "states"), targets_read, limit)
         return enforce("MarkovChain.hitting_times", outcome, check, locate)

@@ -136,6 +136,6 @@ def locate_state_action(
     fault: Fault,
 ) -> str:
     """Return the part of an error message that names the first state or action out of range."""
-    if fault == Fault.STATE_RANGE:
+    if fault == Fault.STATE_RANGE or actions is None:
         return locate_index(states, row_shape[0], where)
     return locate_index(actions, row_shape[1], where)

@@ -34,7 +34,13 @@ from jaxsample._src.backend.export import exportable
 from jaxsample._src.backend.indexing import MAX_ITEMS, gather_clipped, in_range
 from jaxsample._src.backend.meshes import tree_varying_like
 from jaxsample._src.backend.prefix_sums import prefix_sum
-from jaxsample._src.checks.faults import Fault, Report, describe_place, first_place, report_worst
+from jaxsample._src.checks.faults import (
+    Fault,
+    Report,
+    describe_index,
+    first_true_index,
+    report_worst,
+)
 from jaxsample._src.inputs.weights import read_ragged
 from jaxsample._src.numerics.derivatives import with_derivatives_of
 from jaxsample._src.numerics.philox import Words
@@ -152,7 +158,7 @@ def _with_self_loops(
         loop_rows = np.flatnonzero(is_empty).astype(np.int32)
     else:
         # XLA flushes subnormals, so `values != 0` would miss them. Their mantissas are not zero.
-        is_nonzero = Weights(values).split()[0] != 0
+        is_nonzero = Weights(values).mantissa_and_exponent()[0] != 0
         is_empty = jax.ops.segment_sum(is_nonzero.astype(np.int32), rows, row_count) == 0
         # An empty row's stored zeros become constants, so that they get no gradient.
         values = jnp.where(gather_clipped(is_empty, rows), jnp.zeros_like(values), values)
@@ -262,7 +268,7 @@ def locate_sparse_fault(edges: Edges, row_shape: tuple[int, ...], fault: Fault) 
         one_entry_per_row = edges.weights.with_values(np.asarray(edges.weights.values)[:, None])
         drawable = one_entry_per_row.count_drawable()
         counts = np.bincount(rows, drawable, row_count)[:row_count]
-        return describe_place("in row", first_place(counts.reshape(row_shape) == 0))
-    (edge,) = first_place(edges.weights.matches(fault) & (rows < row_count))
+        return describe_index("in row", first_true_index(counts.reshape(row_shape) == 0))
+    (edge,) = first_true_index(edges.weights.fault_mask(fault) & (rows < row_count))
     place = *np.unravel_index(rows[edge], row_shape), edges.successors[edge]
-    return describe_place("at index", tuple(map(int, place)))
+    return describe_index("at index", tuple(map(int, place)))

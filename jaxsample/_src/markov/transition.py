@@ -12,8 +12,8 @@ from jaxsample._src.backend.export import planned_size
 from jaxsample._src.backend.indexing import counters, gather_clipped, only_where
 from jaxsample._src.backend.vmap_rules import lane_aware, map_rows
 from jaxsample._src.backend.word_ops import as_word
-from jaxsample._src.checks.enforce import Check, enforce, unless_given
-from jaxsample._src.checks.faults import BAD_INDEX, FromRows, Report, report_worst
+from jaxsample._src.checks.enforce import Check, enforce, suggest_where_unless_given
+from jaxsample._src.checks.faults import BAD_INDEX, Report, RowFaults, report_worst
 from jaxsample._src.inputs.arrays import read_where
 from jaxsample._src.markov.matrix_inputs import (
     StateAction,
@@ -62,7 +62,7 @@ def transition(
     mask = read_where(where, origin.shape)
     locate = functools.partial(locate_step_fault, weights, states, actions, mask)
     outcome = _transition(key, weights, origin, mask)
-    return enforce("transition", outcome, check, locate, unless_given(where))
+    return enforce("transition", outcome, check, locate, suggest_where_unless_given(where))
 
 
 @compiled()
@@ -72,7 +72,7 @@ def _transition(
     matrix = lax.stop_gradient(weights.values).reshape(-1, weights.size)
     rows, is_in_range = origin.row(weights.batch_shape)
     successors, faults = lane_aware(_draw_successors)(matrix, rows, seed_of(key))
-    row_faults = FromRows(only_where(where, faults), rows, weights.batch_shape)
+    row_faults = RowFaults(only_where(where, faults), rows, weights.batch_shape)
     report = report_worst(row_faults, *origin.faults(weights.batch_shape, where))
     return only_where(where, jnp.where(is_in_range, successors, BAD_INDEX), origin.states), report
 

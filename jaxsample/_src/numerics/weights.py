@@ -23,7 +23,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsample._src.backend.export import exportable
-from jaxsample._src.checks.faults import Fault, describe_place, fault_where, first_place
+from jaxsample._src.checks.faults import Fault, describe_index, fault_where, first_true_index
 from jaxsample._src.numerics.derivatives import with_derivatives_of
 from jaxsample._src.numerics.double_float import two_sum
 from jaxsample._src.numerics.float_bits import (
@@ -96,7 +96,7 @@ class Weights:
         scaled = divide_by_power_of_two(values, binary_exponent(row_max)).astype(np.float32)
         return jnp.where(is_negative(values), -np.inf, scaled)
 
-    def split(self) -> tuple[Array, Array]:
+    def mantissa_and_exponent(self) -> tuple[Array, Array]:
         """Return a float32 mantissa and an int32 exponent for each weight. Not for logits.
 
         The weight is `mantissa * 2**exponent`. The mantissa is the weight's mass on its own scale,
@@ -118,7 +118,7 @@ class Weights:
                 coarse, error = split_logits(coarse, jnp)
                 fine = fine.astype(np.float32) + error
             return coarse, fine if self.residual is None else fine + self.residual
-        mantissa, exponent = self.split()
+        mantissa, exponent = self.mantissa_and_exponent()
         exponent_gap = (exponent - binary_exponent(row_max)).astype(np.float32)
         drawable = mantissa > 0
         fine = jnp.log(jnp.where(drawable, mantissa, 1)) + exponent_gap * _LN2_FINE
@@ -140,7 +140,7 @@ class Weights:
         coarse, fine = chosen.log_mass(row_max[..., None])
         return coarse + (fine - jnp.where(is_valid_total(total), jnp.log(total), np.nan)[..., None])
 
-    def total(self, row_max: Array, known: Array) -> Array:
+    def differentiable_total(self, row_max: Array, known: Array) -> Array:
         """Return `known`, the sum of each row's masses, made differentiable in the values."""
         return with_derivatives_of(self.mass(row_max[..., None]).sum(axis=-1), known)
 
@@ -170,7 +170,7 @@ class Weights:
         codes = fault_where(jnp.isnan(total), Fault.NAN_WEIGHT, codes)
         return fault_where(row_max == np.inf, Fault.INFINITE_WEIGHT, codes)
 
-    def matches(self, fault: Fault) -> np.ndarray:
+    def fault_mask(self, fault: Fault) -> np.ndarray:
         """Return a mask of the items that have `fault`. Runs on the host.
 
         If the fault is that a row has nothing to draw, the mask has one entry for each row.
@@ -192,11 +192,11 @@ class Weights:
 
         `rows` is a mask of the rows to search, or None for all of them. Runs on the host.
         """
-        mask = self.matches(fault)
+        mask = self.fault_mask(fault)
         whole_row = mask.ndim < self.values.ndim
         if rows is not None:
             mask = mask & (np.asarray(rows) if whole_row else np.asarray(rows)[..., None])
-        return describe_place("in row" if whole_row else "at index", first_place(mask))
+        return describe_index("in row" if whole_row else "at index", first_true_index(mask))
 
 
 def is_valid_total(total: Array) -> Array:

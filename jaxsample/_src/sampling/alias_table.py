@@ -55,7 +55,7 @@ class AliasTable:
 
         With `check=False` a bad row draws `iinfo(int32).max` and has NaN log-probabilities.
         """
-        rows = read_weights(weights, logits, keeps_tiny=True, most=MAX_POOL_ITEMS)
+        rows = read_weights(weights, logits, keeps_tiny=True, max_items=MAX_POOL_ITEMS)
         return enforce("AliasTable.build", _build(rows), check, rows.locate)
 
     def sample(self, key: Array, sample_shape: Shape = ()) -> Array:

@@ -12,7 +12,7 @@ from jaxsample._src.backend.export import planned_size
 from jaxsample._src.backend.indexing import counters, only_where
 from jaxsample._src.backend.meshes import last_axis_name
 from jaxsample._src.backend.vmap_rules import map_rows
-from jaxsample._src.checks.enforce import Check, enforce, unless_given
+from jaxsample._src.checks.enforce import Check, enforce, suggest_where_unless_given
 from jaxsample._src.checks.faults import Report, report_worst
 from jaxsample._src.inputs.arguments import read_shape
 from jaxsample._src.inputs.arrays import read_where
@@ -62,7 +62,7 @@ def categorical(
     shape, mask = read_shape(sample_shape, "sample_shape"), read_where(where, rows.batch_shape)
     locate = functools.partial(rows.locate, rows=mask)
     outcome = draw_with_replacement(key, rows, shape, mask, axis_name)
-    return enforce("categorical", outcome, check, locate, unless_given(where))
+    return enforce("categorical", outcome, check, locate, suggest_where_unless_given(where))
 
 
 def draw_with_replacement(

@@ -106,7 +106,7 @@ def _resample(
 
 def _integer_masses(tree: WeightTree) -> Wide:
     """Return one row's masses as integers, scaled by a power of two to total 2**61 to 2**62."""
-    _, exponent = Weights(tree.total).split()
+    _, exponent = Weights(tree.total).mantissa_and_exponent()
     return uint64.from_float(tree.weights.mass(tree.row_max) * power_of_two(61 - exponent))
 
 

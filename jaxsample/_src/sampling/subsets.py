@@ -174,8 +174,9 @@ def _without_replacement(
         return to_subset(weights, tree, top)
 
     def draw_sharded_rows(key: Array, weights: Weights) -> tuple[Subset, Report]:
+        assert axis is not None
         shard = RowShard.of(weights, axis)
-        return to_subset(weights, shard, shard.race(key, k + 1))
+        return to_subset(weights, shard, shard.gumbel_top_k(key, k + 1))
 
     def to_subset(
         weights: Weights, rows: WeightTree | RowShard, top: TopScores

@@ -23,7 +23,7 @@ from jaxsample._src.backend.compilation import compiled
 from jaxsample._src.backend.export import exportable, planned_size
 from jaxsample._src.backend.indexing import counters, in_range, only_where
 from jaxsample._src.backend.meshes import tree_varying_like
-from jaxsample._src.checks.enforce import Check, enforce, unless_given
+from jaxsample._src.checks.enforce import Check, enforce, suggest_where_unless_given
 from jaxsample._src.checks.faults import Fault, Report, fault_where, report_worst
 from jaxsample._src.inputs.arguments import read_count, read_flag, read_shape
 from jaxsample._src.inputs.arrays import locate_index, read_array, read_indices, read_where
@@ -182,7 +182,7 @@ class SumTree:
         outcome = _prepare_update(
             indices_read, old, Scaled(*read_unscaled(values)), mask, self.size, self.alpha
         )
-        return enforce("SumTree.update", outcome, check, locate, unless_given(where))
+        return enforce("SumTree.update", outcome, check, locate, suggest_where_unless_given(where))
 
 
 @compiled("alpha")
@@ -211,15 +211,15 @@ def _prepare_update(
     # With checks off, one bad value marks every item of the update as bad, with a NaN mass.
     mantissa = jnp.where(report.is_clean, items.masses.mantissa, np.nan)
     items = items._replace(masses=items.masses._replace(mantissa=mantissa))
-    clipped = priority_tree.after_reading(old, indices.clip(0, size - 1))
-    update = priority_tree.skip(clipped, where), items
+    clipped = priority_tree.order_after_read(old, indices.clip(0, size - 1))
+    update = priority_tree.mark_skipped(clipped, where), items
     return jax.tree.map(lambda part: jnp.broadcast_to(part, indices.shape).ravel(), update), report
 
 
 @compiled()
 def apply_update(tree: SumTree, indices: Array, new_items: Items) -> SumTree:
     """Store the items that `SumTree._read_update` returned, and recompute the sums above them."""
-    update = functools.partial(priority_tree.update, indices=indices, fresh=new_items)
+    update = functools.partial(priority_tree.update, indices=indices, new_items=new_items)
     layers = tree_varying_like(tree._layers, indices, new_items)
     return dataclasses.replace(tree, _layers=in_place(update, layers))
 

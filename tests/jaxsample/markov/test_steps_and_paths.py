@@ -6,8 +6,9 @@ import scipy.sparse
 from jax.experimental.sparse import BCOO, BCSR
 
 import jaxsample as js
+from jaxsample._src.backend.tuning import MIN_SPLIT_PATH_LENGTH
 from jaxsample._src.markov.matrix_inputs import StateAction
-from jaxsample._src.markov.paths import _LONG, TransitionTable, _step_by_step
+from jaxsample._src.markov.paths import TransitionTable, _step_by_step
 from jaxsample._src.numerics.philox import seed_of
 from tests.support.oracles import normalise
 from tests.support.stats import assert_follows
@@ -73,7 +74,7 @@ def test_simulate_follows_the_actions_and_leaves_out_the_start(count):
 def test_a_long_chain_in_pieces_is_the_chain_step_by_step():
     shifts = np.stack([np.roll(np.eye(8), shift, 1) for shift in (1, 2)], 1)
     forgetful, sticky = random_matrix(8, 2, 8), np.eye(8)[:, None] * 999 + np.ones((8, 2, 8))
-    steps = np.arange(_LONG + 77, dtype=np.uint32)
+    steps = np.arange(MIN_SPLIT_PATH_LENGTH + 77, dtype=np.uint32)
     actions = np.random.default_rng(0).integers(2, size=len(steps), dtype=np.int32)
     step_by_step = jax.jit(_step_by_step)
     for matrix in forgetful, sticky, shifts:
@@ -87,7 +88,7 @@ def test_pieces_that_do_not_join_up_are_not_used():
     # Run-ups all meet at state 0. They miss the one step that leads into the trap, state 999.
     moves = np.zeros((1000, 2, 1000), np.float32)
     moves[:999, 0, 0] = moves[999, 0, 999] = moves[:, 1, 999] = 1
-    actions = np.zeros(_LONG, np.int32)
+    actions = np.zeros(MIN_SPLIT_PATH_LENGTH, np.int32)
     actions[1100] = 1
     path = js.MarkovChain.from_matrix(moves).simulate(KEY, 0, len(actions), actions)
     np.testing.assert_array_equal(path, 999 * (np.arange(len(actions)) >= 1100))

@@ -7,8 +7,8 @@ from jax import lax
 import jaxsample as js
 from jaxsample._src.algorithms.priority_draws import find_owner
 from jaxsample._src.numerics import uint64
-from tests import oracles
 from tests.jaxsample.checks.test_checks import BAD_WEIGHTS, TRACED_ERRORS
+from tests.support import oracles
 from tests.support.stats import assert_follows
 
 KEY = jax.random.key(0)
