@@ -9,7 +9,7 @@ from jaxsample import estimators
 
 class EstimatorSignatures(griffe.Extension):
     def on_function_instance(self, *, func, **_):
-        if func.module.path != "jaxsample.estimators._definitions":
+        if func.module.path != "jaxsample.estimators._estimators":
             return
         public = getattr(estimators, func.name, None)
         if public is None:

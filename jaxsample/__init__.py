@@ -2,20 +2,15 @@
 
 from jaxsample import estimators, streams
 from jaxsample._src.checks.enforce import checks
-from jaxsample._src.decoding.beam_search import (
-    ancestral_sampling,
-    beam_search,
-    stochastic_beam_search,
-)
-from jaxsample._src.decoding.joint import joint_without_replacement
 from jaxsample._src.markov.chain import MarkovChain
 from jaxsample._src.markov.transition import transition
 from jaxsample._src.sampling.alias_table import AliasTable
 from jaxsample._src.sampling.categorical import categorical
 from jaxsample._src.sampling.choice import choice
+from jaxsample._src.sampling.gather_segments import gather_segments
 from jaxsample._src.sampling.permutation import permutation, permuted
 from jaxsample._src.sampling.resample import resample
-from jaxsample._src.sampling.segments import Segments, gather_segments, sample_segments
+from jaxsample._src.sampling.segments import Segments, sample_segments
 from jaxsample._src.sampling.subsets import (
     Beam,
     Draws,
@@ -25,6 +20,12 @@ from jaxsample._src.sampling.subsets import (
     without_replacement,
 )
 from jaxsample._src.sampling.sum_tree import SumTree
+from jaxsample._src.token_decoding.beam_search import (
+    ancestral_sampling,
+    beam_search,
+    stochastic_beam_search,
+)
+from jaxsample._src.token_decoding.joint_without_replacement import joint_without_replacement
 
 __all__ = [
     "AliasTable",

@@ -16,21 +16,13 @@ from jax import Array
 
 from jaxsample._src.algorithms.alias_pool import MAX_POOL_ITEMS
 from jaxsample._src.algorithms.gumbel_top_k import locate_distinct_fault, require_enough_items
-from jaxsample._src.algorithms.priority_draws import draw_by_priority
-from jaxsample._src.algorithms.priority_tree import Items
+from jaxsample._src.algorithms.sum_tree_draws import draw_by_priority
+from jaxsample._src.algorithms.sum_tree_layers import Items
 from jaxsample._src.algorithms.tree_descent import WeightTree
 from jaxsample._src.backend.compilation import compiled
 from jaxsample._src.backend.indexing import MAX_ITEMS, in_range
 from jaxsample._src.checks.enforce import Locate, enforce
 from jaxsample._src.checks.faults import MESSAGES, Fault
-from jaxsample._src.decoding.beam_search import read_search_arguments
-from jaxsample._src.decoding.beam_step import (
-    Backpointers,
-    Method,
-    advance_beams,
-    backtrack,
-    initial_beams,
-)
 from jaxsample._src.inputs.arguments import read_count
 from jaxsample._src.inputs.arrays import (
     is_list_of_numbers,
@@ -39,7 +31,11 @@ from jaxsample._src.inputs.arrays import (
     read_indices,
     read_where,
 )
-from jaxsample._src.inputs.weights import read_reals, read_weights, read_weights_or_logits
+from jaxsample._src.inputs.weights_and_logits import (
+    read_reals,
+    read_weights,
+    read_weights_or_logits,
+)
 from jaxsample._src.markov.matrix_inputs import (
     locate_step_fault,
     read_empty_rows,
@@ -49,8 +45,9 @@ from jaxsample._src.markov.matrix_inputs import (
 )
 from jaxsample._src.numerics import uint64
 from jaxsample._src.numerics.philox import Purpose, Seed, derive_seed
+from jaxsample._src.numerics.rescaled_weights import Weights
 from jaxsample._src.numerics.uint64 import Wide
-from jaxsample._src.numerics.weights import Weights
+from jaxsample._src.sampling.method_selection import draw_weighted, must_avoid_repeats
 from jaxsample._src.sampling.segments import (
     Episodes,
     WindowSpec,
@@ -60,7 +57,14 @@ from jaxsample._src.sampling.segments import (
     weigh_episodes,
 )
 from jaxsample._src.sampling.sum_tree import SumTree, apply_update
-from jaxsample._src.sampling.weighted_draws import draw_weighted, must_avoid_repeats
+from jaxsample._src.token_decoding.beam_search import read_search_arguments
+from jaxsample._src.token_decoding.beam_step import (
+    Backpointers,
+    Method,
+    advance_beams,
+    backtrack,
+    initial_beams,
+)
 from jaxsample._src.types import AnyArray, ArrayInput
 from jaxsample.estimators._averages import weighted_sum
 from jaxsample.estimators._rule import RULES, Estimator, Rule, Sample, rule_for_weights
@@ -74,9 +78,8 @@ from jaxsample.streams._base import (
     Stream,
     read_seed,
 )
-from jaxsample.streams._basic import MAX_STREAM_ITEMS
 from jaxsample.streams._bucketed import Bucketed, share_last_batch
-from jaxsample.streams._chunks import (
+from jaxsample.streams._host_chunks import (
     LIVE_CHUNKING,
     Chunking,
     Kernel,
@@ -88,6 +91,7 @@ from jaxsample.streams._chunks import (
     start_chunk,
 )
 from jaxsample.streams._settings import Setting, Settings, read_settings
+from jaxsample.streams._simple_orders import MAX_STREAM_ITEMS
 
 __all__ = [
     "LIVE_CHUNKING",

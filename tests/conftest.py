@@ -4,7 +4,7 @@ import hypothesis
 import jax
 import pytest
 
-from jaxsample._src.backend import platforms
+from jaxsample._src.backend import device_schedules
 from tests.support.programs import ROOT
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -12,7 +12,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_compilation_cache_dir", str(ROOT / ".jax_cache"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 # With a cache, checks would raise in another way than by default. That way has its own test.
-platforms.CACHEABLE_ERROR.schedule_names["cpu"] = "host_callback"
+device_schedules.CACHEABLE_ERROR.schedule_names["cpu"] = "host_callback"
 gc.set_threshold(100_000)  # tracing makes many objects, and little garbage
 
 hypothesis.settings.register_profile(

@@ -16,12 +16,12 @@ LAYERS = """
     jaxsample._src.inputs
     jaxsample._src.algorithms
     jaxsample._src.sampling
-    jaxsample._src.markov jaxsample._src.decoding jaxsample.streams jaxsample.estimators
+    jaxsample._src.markov jaxsample._src.token_decoding jaxsample.streams jaxsample.estimators
     jaxsample jaxsample._interop
     torch_compat._tuning
     torch_compat._bridge
-    torch_compat._addressing torch_compat._functional torch_compat.estimators
-    torch_compat._reading torch_compat._trainers
+    torch_compat._sampler_state torch_compat._functional torch_compat.estimators
+    torch_compat._iteration torch_compat._trainers
     torch_compat._datasets torch_compat._samplers
     torch_compat
 """
@@ -132,4 +132,4 @@ def test_only_one_module_asks_which_platform_it_is_on():
         if {"platform_dependent", "default_backend", "platform"}
         & {node.attr for node in nodes_of(source, ast.Attribute)}
     ]
-    assert asking == ["jaxsample._src.backend.platforms"]
+    assert asking == ["jaxsample._src.backend.device_schedules"]

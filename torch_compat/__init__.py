@@ -24,7 +24,7 @@ from torch_compat._functional.subsets import (
     without_replacement,
 )
 from torch_compat._functional.transition import transition
-from torch_compat._reading.batching import Item
+from torch_compat._iteration.batching import Item
 from torch_compat._samplers.balancing import (
     BalancedBatchSampler,
     BalancedSampler,
@@ -32,12 +32,16 @@ from torch_compat._samplers.balancing import (
     MixtureSampler,
 )
 from torch_compat._samplers.base import Sampler
-from torch_compat._samplers.basic import RandomSampler, SequentialSampler, SubsetRandomSampler
-from torch_compat._samplers.batches import BatchSampler
+from torch_compat._samplers.batch_sampler import BatchSampler
 from torch_compat._samplers.distributed import DistributedSampler
-from torch_compat._samplers.fixed import StreamSampler
+from torch_compat._samplers.fixed_order import StreamSampler
 from torch_compat._samplers.priorities import PrioritizedSampler
 from torch_compat._samplers.segments import Segment, SegmentSampler
+from torch_compat._samplers.sequential_and_random import (
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+)
 from torch_compat._samplers.weighted import WeightedRandomSampler
 
 __all__ = [

@@ -15,8 +15,8 @@ import torch
 from torch.utils import _pytree, data
 
 from torch_compat._bridge.dlpack import as_batch
-from torch_compat._reading.batching import Item
-from torch_compat._reading.gather import take_rows
+from torch_compat._iteration.batching import Item
+from torch_compat._iteration.gather import take_rows
 
 
 class Subset(data.Subset):

@@ -1,4 +1,4 @@
 """The implementation. Each folder imports only from those before it in this list.
 
-backend, checks, numerics, inputs, algorithms, sampling, markov, decoding.
+backend, checks, numerics, inputs, algorithms, sampling, markov, token_decoding.
 """

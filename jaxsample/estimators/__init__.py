@@ -5,12 +5,12 @@ expected cost, and its derivatives estimate those of the expected cost. Costs ma
 parameters, or be other surrogates. Costs in masked slots are ignored.
 """
 
-from jaxsample.estimators import _definitions
+from jaxsample.estimators import _estimators
 from jaxsample.estimators._averages import average
-from jaxsample.estimators._definitions import *  # noqa: F403
-from jaxsample.estimators._jax import weights
-from jaxsample.estimators._merge import Merged, merge
-from jaxsample.estimators._moments import Moments, gradient_moments
+from jaxsample.estimators._estimators import *  # noqa: F403
+from jaxsample.estimators._evaluate import weights
+from jaxsample.estimators._gradient_moments import Moments, gradient_moments
+from jaxsample.estimators._merge_repeats import Merged, merge
 
 __all__ = ["Merged", "Moments", "average", "gradient_moments", "merge", "weights"]
-__all__ += _definitions.__all__
+__all__ += _estimators.__all__

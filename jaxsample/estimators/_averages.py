@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxsample._src.backend.compilation import default_promotion
 from jaxsample._src.inputs.arrays import is_list_of_numbers, read_array
-from jaxsample._src.inputs.weights import read_narrowed
+from jaxsample._src.inputs.weights_and_logits import read_narrowed
 from jaxsample._src.types import ArrayInput
 
 

@@ -27,7 +27,7 @@ from jax import Array
 
 from jaxsample._src.algorithms.feistel_shuffle import cycle_seed, shuffle
 from jaxsample._src.backend.indexing import MAX_ITEMS, gather_clipped
-from jaxsample._src.backend.word_ops import as_word
+from jaxsample._src.backend.uint32_ops import as_word
 from jaxsample._src.inputs.arguments import read_count
 from jaxsample._src.numerics import uint64
 from jaxsample._src.numerics.philox import Purpose, Seed, derive_seed

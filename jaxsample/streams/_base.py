@@ -13,10 +13,10 @@ from jax import Array, lax
 
 from jaxsample._src.backend import tuning
 from jaxsample._src.backend.compilation import compiled
-from jaxsample._src.backend.export import exportable
 from jaxsample._src.backend.indexing import MAX_ITEMS
+from jaxsample._src.backend.jax_export import exportable
 from jaxsample._src.backend.meshes import tree_varying_like
-from jaxsample._src.backend.word_ops import as_word
+from jaxsample._src.backend.uint32_ops import as_word
 from jaxsample._src.inputs.arguments import read_count, read_flag
 from jaxsample._src.inputs.arrays import require_integer
 from jaxsample._src.numerics import uint64
@@ -31,7 +31,7 @@ from jaxsample.streams._settings import (
     look_up_options,
     read_settings,
 )
-from jaxsample.streams._steps import BatchLayout, StepAndRank, find_slots
+from jaxsample.streams._step_positions import BatchLayout, StepAndRank, find_slots
 
 MAX_EPOCH_LENGTH = 2**62
 MAX_EPOCH = 2**32 - 1

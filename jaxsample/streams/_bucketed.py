@@ -22,8 +22,8 @@ from jax import Array, lax
 
 from jaxsample._src.algorithms.feistel_shuffle import cycle_seed, shuffle, shuffle_int32
 from jaxsample._src.backend.compilation import compiled
-from jaxsample._src.backend.export import exportable
 from jaxsample._src.backend.indexing import MAX_ITEMS, gather_clipped
+from jaxsample._src.backend.jax_export import exportable
 from jaxsample._src.inputs.arguments import read_count
 from jaxsample._src.inputs.arrays import read_indices
 from jaxsample._src.numerics import uint64
@@ -32,7 +32,7 @@ from jaxsample._src.numerics.uint64 import Wide
 from jaxsample._src.types import ArrayInput
 from jaxsample.streams._balanced import group_by_class
 from jaxsample.streams._base import Stream
-from jaxsample.streams._steps import BatchLayout, StepAndRank, find_slots
+from jaxsample.streams._step_positions import BatchLayout, StepAndRank, find_slots
 
 Count = TypeVar("Count", int, Array)
 

@@ -29,19 +29,19 @@ from jax import Array, lax
 from jaxsample._src.algorithms.feistel_shuffle import cycled_shuffle
 from jaxsample._src.algorithms.tree_descent import build_tree
 from jaxsample._src.backend.buffers import materialize
-from jaxsample._src.backend.export import exportable
 from jaxsample._src.backend.indexing import MAX_ITEMS, gather_clipped
+from jaxsample._src.backend.jax_export import exportable
 from jaxsample._src.backend.meshes import tree_varying_like
 from jaxsample._src.checks.enforce import checks, enforce
 from jaxsample._src.checks.faults import report_worst
 from jaxsample._src.inputs.arguments import read_count
-from jaxsample._src.inputs.weights import read_reals, read_weights
+from jaxsample._src.inputs.weights_and_logits import read_reals, read_weights
 from jaxsample._src.numerics import uint64
 from jaxsample._src.numerics.philox import Purpose, Seed, random_words
 from jaxsample._src.numerics.uint64 import Wide
 from jaxsample._src.types import AnyArray, ArrayInput
 from jaxsample.streams._base import Stream
-from jaxsample.streams._basic import MAX_STREAM_ITEMS
+from jaxsample.streams._simple_orders import MAX_STREAM_ITEMS
 
 
 @exportable

@@ -214,7 +214,7 @@ def test_a_search_drops_dead_ends_and_stops_when_all_have_ended():
 def test_one_function_defines_an_estimator_for_both_libraries():
     printed = run_code("""
         import jax, jax.numpy as jnp, torch, jaxsample as js
-        from jaxsample.estimators._jax import estimator
+        from jaxsample.estimators._evaluate import estimator
 
         @estimator(js.Draws, takes_baseline=True)
         def reinforce(draws, costs):

@@ -10,13 +10,13 @@ from torch.utils import data
 
 from jaxsample import streams
 from jaxsample._interop import ArrayInput, buckets_kernel, number_classes, share_last_batch
-from torch_compat._addressing.seeds import SeedLike
-from torch_compat._addressing.shards import ShardSpec
-from torch_compat._addressing.state import digest
 from torch_compat._bridge.dlpack import to_host
-from torch_compat._reading.orders import BatchOrder, Order, build_on_host
-from torch_compat._reading.reader import Reader
-from torch_compat._samplers.fixed import FixedSampler
+from torch_compat._iteration.orders import BatchOrder, Order, build_on_host
+from torch_compat._iteration.reader import Reader
+from torch_compat._sampler_state.seeds import SeedLike
+from torch_compat._sampler_state.shards import ShardSpec
+from torch_compat._sampler_state.state import digest
+from torch_compat._samplers.fixed_order import FixedSampler
 
 
 class BalancedSampler(FixedSampler[int]):

@@ -1,6 +1,6 @@
 """`Sampler`, the base class with the public methods that all samplers share.
 
-A *pass* is one iteration over a sampler. `PassSource` has the private methods that start one.
+A *pass* is one iteration over a sampler. `PassLifecycle` has the private methods that start one.
 """
 
 import operator
@@ -12,21 +12,21 @@ from torch.distributed import ProcessGroup
 from torch.utils import data
 
 from jaxsample._interop import MAX_EPOCH, MAX_EPOCH_LENGTH, Setting, read_count
-from torch_compat._addressing.epochs import Position
-from torch_compat._addressing.seeds import SeedLike
-from torch_compat._addressing.shards import ShardSpec
-from torch_compat._reading.gather import Values, gather_in_order, require_one_each
-from torch_compat._reading.iterator import SamplerIterator
-from torch_compat._samplers.pass_source import PassSource
+from torch_compat._iteration.gather import Values, gather_in_order, require_one_each
+from torch_compat._iteration.iterator import SamplerIterator
+from torch_compat._sampler_state.epochs import Position
+from torch_compat._sampler_state.seeds import SeedLike
+from torch_compat._sampler_state.shards import ShardSpec
+from torch_compat._samplers.pass_lifecycle import PassLifecycle
 
 if TYPE_CHECKING:
-    from torch_compat._samplers.batches import BatchSampler
-    from torch_compat._samplers.views import SamplerView
+    from torch_compat._samplers.batch_sampler import BatchSampler
+    from torch_compat._samplers.sharded_and_endless import SamplerView
 
 T = TypeVar("T", covariant=True)
 
 
-class Sampler(PassSource, data.Sampler[T]):
+class Sampler(PassLifecycle, data.Sampler[T]):
     """The base of all samplers.
 
     Without `seed=`, each pass draws its order from a torch generator, as torch's samplers do.
@@ -64,7 +64,7 @@ class Sampler(PassSource, data.Sampler[T]):
                 default except for a `SequentialSampler`. Without it, the ranks yield each
                 position exactly once between them.
         """
-        from torch_compat._samplers.views import view_of
+        from torch_compat._samplers.sharded_and_endless import view_of
 
         if self._is_sharded:
             raise ValueError("this sampler is sharded already")
@@ -79,7 +79,7 @@ class Sampler(PassSource, data.Sampler[T]):
         those that a loader's workers fetched ahead. `set_epoch` with another epoch starts an
         unrelated endless order, and with the same epoch changes nothing.
         """
-        from torch_compat._samplers.views import view_of
+        from torch_compat._samplers.sharded_and_endless import view_of
 
         seed = self.seed if self._is_seeded else None
         return view_of(self, seed, self._shard_spec() if self._is_sharded else None, True)
@@ -106,7 +106,7 @@ class Sampler(PassSource, data.Sampler[T]):
             settings_every: Keep each draw of the settings for this many batches.
             item_seeds: Give each item a seed, fixed by its epoch and position.
         """
-        from torch_compat._samplers.batches import BatchSampler
+        from torch_compat._samplers.batch_sampler import BatchSampler
 
         return BatchSampler(
             self,

@@ -7,9 +7,9 @@ from torch.utils import data
 
 from jaxsample import streams
 from jaxsample._interop import MAX_EPOCH, MAX_STREAM_ITEMS, read_count, seed_as_integer
-from torch_compat._addressing.seeds import SeedLike
-from torch_compat._addressing.shards import ShardSpec
-from torch_compat._reading.orders import Order
+from torch_compat._iteration.orders import Order
+from torch_compat._sampler_state.seeds import SeedLike
+from torch_compat._sampler_state.shards import ShardSpec
 from torch_compat._samplers.base import BuiltInSampler, T
 
 

@@ -23,14 +23,14 @@ from jaxsample._interop import (
     read_count,
     read_indices,
 )
-from torch_compat._addressing.seeds import SeedLike
-from torch_compat._addressing.shards import ShardSpec
-from torch_compat._addressing.state import State
 from torch_compat._bridge.dlpack import as_tensor, to_host, to_torch
 from torch_compat._bridge.runtime import on_private_cpu
-from torch_compat._reading.orders import OpenPass, Order
-from torch_compat._reading.reader import Reader
-from torch_compat._samplers.fixed import FixedSampler
+from torch_compat._iteration.orders import OpenPass, Order
+from torch_compat._iteration.reader import Reader
+from torch_compat._sampler_state.seeds import SeedLike
+from torch_compat._sampler_state.shards import ShardSpec
+from torch_compat._sampler_state.state import State
+from torch_compat._samplers.fixed_order import FixedSampler
 
 
 class PrioritizedSampler(FixedSampler[int]):

@@ -18,14 +18,14 @@ from jaxsample._interop import (
     require_one_weight_each,
     windows_kernel,
 )
-from torch_compat._addressing.seeds import SeedLike
-from torch_compat._addressing.shards import ShardSpec
-from torch_compat._addressing.state import digest
 from torch_compat._bridge.dlpack import to_host
 from torch_compat._bridge.runtime import on_private_cpu
-from torch_compat._reading.orders import Order
-from torch_compat._reading.reader import Reader
-from torch_compat._samplers.fixed import FixedSampler
+from torch_compat._iteration.orders import Order
+from torch_compat._iteration.reader import Reader
+from torch_compat._sampler_state.seeds import SeedLike
+from torch_compat._sampler_state.shards import ShardSpec
+from torch_compat._sampler_state.state import digest
+from torch_compat._samplers.fixed_order import FixedSampler
 from torch_compat._tuning import SEGMENTS_PER_LOOKUP
 
 

@@ -16,11 +16,11 @@ from jaxsample._interop import (
     read_count,
     read_reals,
 )
-from torch_compat._addressing.seeds import SeedLike
-from torch_compat._addressing.state import Checkpoint
 from torch_compat._bridge.dlpack import to_host
 from torch_compat._bridge.errors import as_sampling_errors
-from torch_compat._reading.orders import Order, build_on_host
+from torch_compat._iteration.orders import Order, build_on_host
+from torch_compat._sampler_state.seeds import SeedLike
+from torch_compat._sampler_state.state import Checkpoint
 from torch_compat._samplers.base import BuiltInSampler, read_flag, read_length
 
 

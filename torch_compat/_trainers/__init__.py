@@ -8,7 +8,7 @@ stack. Only this package reads the call stack, and it does so once for each pass
 import sys
 
 from torch_compat._trainers import accelerate, ignite, lightning, torchdata, transformers
-from torch_compat._trainers.callers import Callers, PassStart
+from torch_compat._trainers.call_stack import Callers, PassStart
 
 __all__ = ["PassStart", "apply_trainer_workarounds"]
 

@@ -7,7 +7,7 @@ overwrite the user's epoch, and it does not reach every sampler.
 
 import torch
 
-from torch_compat._trainers.callers import Callers, PassStart
+from torch_compat._trainers.call_stack import Callers, PassStart
 
 _MODULE = "accelerate.data_loader"
 

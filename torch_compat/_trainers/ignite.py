@@ -4,7 +4,7 @@ That wrapper splits a sampler over the ranks, and does not forward `set_epoch` t
 is read from the wrapper, unless the user has set one on the sampler.
 """
 
-from torch_compat._trainers.callers import Callers, PassStart
+from torch_compat._trainers.call_stack import Callers, PassStart
 
 
 def adjust_pass(callers: Callers, start: PassStart) -> None:

@@ -5,7 +5,7 @@ Fabric calls `set_epoch` with its own count of passes, which starts from 0 in ea
 wrap a sampler to split it over the ranks.
 """
 
-from torch_compat._trainers.callers import Callers, PassStart
+from torch_compat._trainers.call_stack import Callers, PassStart
 
 
 def adjust_pass(callers: Callers, start: PassStart) -> None:

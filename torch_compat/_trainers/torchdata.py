@@ -8,7 +8,7 @@ skipping the items already read. That is right only if the new pass has the inte
 import itertools
 import warnings
 
-from torch_compat._trainers.callers import Callers, PassStart
+from torch_compat._trainers.call_stack import Callers, PassStart
 
 _LOADER = "torchdata.stateful_dataloader.stateful_dataloader"
 _WITH_WORKERS = "_StatefulMultiProcessingDataLoaderIter.__init__"

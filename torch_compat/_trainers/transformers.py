@@ -3,7 +3,7 @@
 Its loaders are Accelerate's, so the workarounds in `accelerate` apply as well.
 """
 
-from torch_compat._trainers.callers import Callers, PassStart
+from torch_compat._trainers.call_stack import Callers, PassStart
 
 
 def adjust_pass(callers: Callers, start: PassStart) -> None:

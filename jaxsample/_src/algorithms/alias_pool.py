@@ -32,13 +32,13 @@ from jaxsample._src.algorithms.tree_descent import (
 from jaxsample._src.backend import tuning
 from jaxsample._src.backend.buffers import materialize
 from jaxsample._src.backend.compilation import compiled
-from jaxsample._src.backend.export import exportable, planned_size
 from jaxsample._src.backend.indexing import gather_clipped
+from jaxsample._src.backend.jax_export import exportable, planned_size
 from jaxsample._src.backend.prefix_sums import expand_runs, prefix_sum
 from jaxsample._src.checks.faults import BAD_INDEX, Report, report_worst
 from jaxsample._src.numerics.philox import Purpose, Seed, Words, random_words
+from jaxsample._src.numerics.rescaled_weights import Weights, is_valid_total
 from jaxsample._src.numerics.variates import fraction_as_float, scale_fraction
-from jaxsample._src.numerics.weights import Weights, is_valid_total
 
 MAX_POOL_ITEMS = 2**29  # the pool's positions must fit in int32
 

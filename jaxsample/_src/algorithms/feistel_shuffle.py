@@ -26,10 +26,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsample._src.backend.buffers import materialize
-from jaxsample._src.backend.export import is_symbolic
 from jaxsample._src.backend.indexing import counters
+from jaxsample._src.backend.jax_export import is_symbolic
 from jaxsample._src.backend.meshes import varying_like
-from jaxsample._src.backend.word_ops import as_word, mulhi
+from jaxsample._src.backend.uint32_ops import as_word, mulhi
 from jaxsample._src.numerics import uint64
 from jaxsample._src.numerics.philox import Purpose, Seed, Words, derive_seed, random_words
 from jaxsample._src.numerics.uint64 import Wide

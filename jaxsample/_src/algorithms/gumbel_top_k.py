@@ -46,8 +46,8 @@ from jaxsample._src.checks.faults import (
 )
 from jaxsample._src.numerics.double_float import two_sum
 from jaxsample._src.numerics.philox import Purpose, Seed, derive_seed, random_words
+from jaxsample._src.numerics.rescaled_weights import Weights, is_valid_total
 from jaxsample._src.numerics.variates import standard_exponential
-from jaxsample._src.numerics.weights import Weights, is_valid_total
 
 # An item whose log-mass is above this counts as heavy. An item whose mass underflows in float32
 # would arrive before a heavy one only once in 2**56 times.

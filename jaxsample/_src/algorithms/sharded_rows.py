@@ -30,7 +30,7 @@ from jaxsample._src.backend.vmap_rules import map_rows
 from jaxsample._src.checks.faults import BAD_INDEX
 from jaxsample._src.inputs.arguments import read_count
 from jaxsample._src.numerics.philox import Purpose, derive_seed, seed_of
-from jaxsample._src.numerics.weights import Weights, is_valid_total
+from jaxsample._src.numerics.rescaled_weights import Weights, is_valid_total
 from jaxsample._src.types import AxisName
 
 T = TypeVar("T")

@@ -26,8 +26,8 @@ from jaxsample._src.backend.buffers import materialize
 from jaxsample._src.backend.indexing import gather_clipped
 from jaxsample._src.checks.faults import BAD_INDEX
 from jaxsample._src.numerics.philox import Purpose, Seed, Words, random_words
+from jaxsample._src.numerics.rescaled_weights import Weights, is_valid_total
 from jaxsample._src.numerics.variates import fraction_as_float
-from jaxsample._src.numerics.weights import Weights, is_valid_total
 
 FANOUT = 8
 

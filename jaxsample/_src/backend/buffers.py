@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jaxsample._src.backend import platforms, tuning
-from jaxsample._src.backend.export import is_symbolic
+from jaxsample._src.backend import device_schedules, tuning
 from jaxsample._src.backend.indexing import MAX_ITEMS, gather_clipped
+from jaxsample._src.backend.jax_export import is_symbolic
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ def store_vectorised(array: Array) -> Array:
     return _store(array)
 
 
-materialize: Callable[[Array], Array] = platforms.MATERIALIZE.batched(
+materialize: Callable[[Array], Array] = device_schedules.MATERIALIZE.batched(
     force_store=store_vectorised, leave_to_xla=lambda array: array
 )
 """Return an array unchanged, but have it computed once and stored. This is not differentiable.
@@ -70,4 +70,4 @@ def in_place(update: Callable[[T], T], state: T) -> T:
         once = lax.optimization_barrier(jnp.int32(1))
         return lax.fori_loop(np.int32(0), once, lambda _, state: update(state), state)
 
-    return platforms.UPDATE_IN_PLACE.run(state, inside_a_loop=as_a_loop, directly=update)
+    return device_schedules.UPDATE_IN_PLACE.run(state, inside_a_loop=as_a_loop, directly=update)

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsample._src.backend.compilation import compiled
-from jaxsample._src.backend.export import is_symbolic
+from jaxsample._src.backend.jax_export import is_symbolic
 from jaxsample._src.types import AnyArray
 
 MAX_ITEMS = 2**31 - 1  # Indices are int32.

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsample._src.backend import platforms, tuning
+from jaxsample._src.backend import device_schedules, tuning
 from jaxsample._src.backend.buffers import store_vectorised
-from jaxsample._src.backend.export import planned_size
+from jaxsample._src.backend.jax_export import planned_size
 
 
 def _cumsum(counts: Array) -> Array:
@@ -22,7 +22,7 @@ def _running_total(counts: Array) -> Array:
     return lax.scan(lambda total, count: (total + count,) * 2, zero, counts)[1]
 
 
-prefix_sum = platforms.PREFIX_SUM.batched(scalar_loop=_running_total, cumsum=_cumsum)
+prefix_sum = device_schedules.PREFIX_SUM.batched(scalar_loop=_running_total, cumsum=_cumsum)
 """Return the inclusive prefix sums of integers along the last axis."""
 
 

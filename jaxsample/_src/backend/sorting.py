@@ -18,10 +18,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsample._src.backend import platforms, tuning
+from jaxsample._src.backend import device_schedules, tuning
 from jaxsample._src.backend.buffers import materialize
-from jaxsample._src.backend.export import planned_size
 from jaxsample._src.backend.indexing import gather_clipped
+from jaxsample._src.backend.jax_export import planned_size
 from jaxsample._src.backend.meshes import is_multi_device, varying_like
 from jaxsample._src.backend.prefix_sums import prefix_sum
 
@@ -46,7 +46,9 @@ def argsort_keys(keys: Array) -> Array:
     # devices. For the radix sort it would gather all the rows.
     if keys.shape[1] < tuning.MIN_RADIX_SORT_LENGTH or is_multi_device(keys):
         return _comparison_sort(keys)
-    sort = platforms.SORT.batched(radix_sort=_radix_sort_rows, comparison_sort=_comparison_sort)
+    sort = device_schedules.SORT.batched(
+        radix_sort=_radix_sort_rows, comparison_sort=_comparison_sort
+    )
     return sort(keys)
 
 

@@ -20,14 +20,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsample._src.backend import platforms, tuning
+from jaxsample._src.backend import device_schedules, tuning
 from jaxsample._src.backend.buffers import materialize
-from jaxsample._src.backend.export import planned_size
 from jaxsample._src.backend.indexing import gather_clipped
+from jaxsample._src.backend.jax_export import planned_size
 from jaxsample._src.backend.meshes import is_multi_device
 from jaxsample._src.backend.prefix_sums import expand_runs, prefix_sum
 from jaxsample._src.backend.sorting import argsort_descending, argsort_keys, sort_keys
-from jaxsample._src.backend.word_ops import mulhi
+from jaxsample._src.backend.uint32_ops import mulhi
 
 _GOLDEN_RATIO_STEP = np.uint32(0x9E3779B9)  # 2**32 divided by the golden ratio
 
@@ -46,9 +46,11 @@ def top_k(scores: Array, k: int, *tie_breakers: Array) -> Array:
     is_long = scores.size >= tuning.MIN_ITEMS_PER_HEAP_SLOT * k
     if not tie_breakers and (k < tuning.TINY_HEAP or (k <= tuning.SMALL_HEAP and is_long)):
         row_by_row = functools.partial(_top_k_of_each_row, k)
-        return platforms.TOP_K_OF_FEW.batched(row_by_row=row_by_row, xla_top_k=xla_top_k)(scores)
+        return device_schedules.TOP_K_OF_FEW.batched(row_by_row=row_by_row, xla_top_k=xla_top_k)(
+            scores
+        )
     by_sorting = functools.partial(_top_k_by_sorting, k)
-    return platforms.TOP_K_OF_MANY.run(
+    return device_schedules.TOP_K_OF_MANY.run(
         scores, *tie_breakers, filter_and_sort=by_sorting, xla_top_k=xla_top_k
     )
 

@@ -2,7 +2,8 @@
 
 They were measured on a CPU. None of them changes a distribution, but those under "Choosing a
 sampling method" change which values a key gives. Constants that fix a stable order or a saved
-layout are not tuning, and stay with their algorithms. `platforms` says what each device runs.
+layout are not tuning, and stay with their algorithms. `device_schedules` says what each device
+runs.
 """
 
 # Storing arrays on a CPU

@@ -8,8 +8,8 @@ import jax
 from jax import Array
 
 from jaxsample._src.backend.compilation import default_promotion
-from jaxsample._src.backend.export import planned_size
 from jaxsample._src.backend.indexing import counters
+from jaxsample._src.backend.jax_export import planned_size
 
 T = TypeVar("T")
 

@@ -22,7 +22,7 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jaxsample._src.backend import platforms
+from jaxsample._src.backend import device_schedules
 from jaxsample._src.backend.compilation import default_promotion
 from jaxsample._src.backend.meshes import compiler_mesh
 from jaxsample._src.checks.faults import MESSAGES, Report, advice_for, describe_index, unravel
@@ -117,7 +117,7 @@ def _raise(packed: Array, lane: Array, call: str) -> Array:
     if jax.__version_info__ >= (0, 11) or not jax.config.values["jax_compilation_cache_dir"]:
         return packed + host_callback(numbers)
     fail = functools.partial(_fail_on_cpu, context=call)
-    return packed + platforms.CACHEABLE_ERROR.run(
+    return packed + device_schedules.CACHEABLE_ERROR.run(
         numbers, failing_custom_call=fail, host_callback=host_callback
     )
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxsample._src.backend.export import is_symbolic
 from jaxsample._src.backend.indexing import MAX_DRAWS, MAX_ITEMS
+from jaxsample._src.backend.jax_export import is_symbolic
 from jaxsample._src.types import Shape
 
 

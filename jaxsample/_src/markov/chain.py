@@ -18,7 +18,6 @@ from jaxsample._src.algorithms.tree_descent import build_tree
 from jaxsample._src.backend import tuning
 from jaxsample._src.backend.buffers import materialize
 from jaxsample._src.backend.compilation import compiled
-from jaxsample._src.backend.export import exportable, planned_size
 from jaxsample._src.backend.indexing import (
     MAX_ITEMS,
     counters,
@@ -26,6 +25,7 @@ from jaxsample._src.backend.indexing import (
     in_range,
     only_where,
 )
+from jaxsample._src.backend.jax_export import exportable, planned_size
 from jaxsample._src.checks.enforce import Check, Locate, enforce, suggest_where_unless_given
 from jaxsample._src.checks.faults import Fault, Report, fault_where, report_worst
 from jaxsample._src.inputs.arguments import read_count
@@ -50,7 +50,7 @@ from jaxsample._src.markov.sparse_rows import (
     sparse_log_probs,
 )
 from jaxsample._src.numerics.philox import Purpose, random_words, seed_of
-from jaxsample._src.numerics.weights import Weights, is_valid_total
+from jaxsample._src.numerics.rescaled_weights import Weights, is_valid_total
 from jaxsample._src.types import ArrayInput
 
 

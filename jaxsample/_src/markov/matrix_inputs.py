@@ -9,8 +9,8 @@ from jax import Array
 from jaxsample._src.backend.indexing import in_range, only_where
 from jaxsample._src.checks.faults import Fault, fault_where
 from jaxsample._src.inputs.arrays import locate_index, read_indices
-from jaxsample._src.inputs.weights import read_weights
-from jaxsample._src.numerics.weights import Weights
+from jaxsample._src.inputs.weights_and_logits import read_weights
+from jaxsample._src.numerics.rescaled_weights import Weights
 from jaxsample._src.types import AnyArray, ArrayInput
 
 

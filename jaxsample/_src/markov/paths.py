@@ -24,10 +24,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsample._src.algorithms.alias_pool import AliasPool
-from jaxsample._src.backend import platforms, tuning
+from jaxsample._src.backend import device_schedules, tuning
 from jaxsample._src.backend.buffers import materialize
-from jaxsample._src.backend.export import planned_size
 from jaxsample._src.backend.indexing import counters, gather_clipped, in_range
+from jaxsample._src.backend.jax_export import planned_size
 from jaxsample._src.backend.meshes import tree_varying_like, varying_like
 from jaxsample._src.backend.vmap_rules import in_any_lane, lane_aware
 from jaxsample._src.checks.faults import BAD_INDEX
@@ -73,7 +73,7 @@ def _simulate_paths(
     inputs = table, seed, start, steps, counters(start.states.shape)
     if not _are_few_chains(start.states, lanes):
         return _in_lockstep(*inputs)
-    return platforms.FEW_CHAINS.run(
+    return device_schedules.FEW_CHAINS.run(
         *inputs, one_at_a_time=_one_chain_at_a_time, in_lockstep=_in_lockstep
     )
 

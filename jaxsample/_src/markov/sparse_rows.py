@@ -30,8 +30,8 @@ from jaxsample._src.algorithms.alias_pool import (
     split_shares,
 )
 from jaxsample._src.backend.compilation import default_promotion
-from jaxsample._src.backend.export import exportable
 from jaxsample._src.backend.indexing import MAX_ITEMS, gather_clipped, in_range
+from jaxsample._src.backend.jax_export import exportable
 from jaxsample._src.backend.meshes import tree_varying_like
 from jaxsample._src.backend.prefix_sums import prefix_sum
 from jaxsample._src.checks.faults import (
@@ -41,10 +41,10 @@ from jaxsample._src.checks.faults import (
     first_true_index,
     report_worst,
 )
-from jaxsample._src.inputs.weights import read_ragged
+from jaxsample._src.inputs.weights_and_logits import read_ragged
 from jaxsample._src.numerics.derivatives import with_derivatives_of
 from jaxsample._src.numerics.philox import Words
-from jaxsample._src.numerics.weights import Weights, is_valid_total
+from jaxsample._src.numerics.rescaled_weights import Weights, is_valid_total
 from jaxsample._src.types import AnyArray
 
 

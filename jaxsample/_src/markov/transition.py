@@ -8,10 +8,10 @@ from jax import Array, lax
 from jaxsample._src.algorithms.alias_pool import cheapest_pool_height, draw_by_pool_and_descent
 from jaxsample._src.algorithms.tree_descent import build_tree, draw_by_descent
 from jaxsample._src.backend.compilation import compiled
-from jaxsample._src.backend.export import planned_size
 from jaxsample._src.backend.indexing import counters, gather_clipped, only_where
+from jaxsample._src.backend.jax_export import planned_size
+from jaxsample._src.backend.uint32_ops import as_word
 from jaxsample._src.backend.vmap_rules import lane_aware, map_rows
-from jaxsample._src.backend.word_ops import as_word
 from jaxsample._src.checks.enforce import Check, enforce, suggest_where_unless_given
 from jaxsample._src.checks.faults import BAD_INDEX, Report, RowFaults, report_worst
 from jaxsample._src.inputs.arrays import read_where
@@ -22,7 +22,7 @@ from jaxsample._src.markov.matrix_inputs import (
     read_state_action,
 )
 from jaxsample._src.numerics.philox import Seed, seed_of
-from jaxsample._src.numerics.weights import Weights
+from jaxsample._src.numerics.rescaled_weights import Weights
 from jaxsample._src.types import ArrayInput
 
 

@@ -20,8 +20,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsample._src.backend.export import exportable
-from jaxsample._src.backend.word_ops import mulhi, word_primitive
+from jaxsample._src.backend.jax_export import exportable
+from jaxsample._src.backend.uint32_ops import mulhi, word_primitive
 
 Words = tuple[Array, ...]
 """Arrays of uint32 words."""

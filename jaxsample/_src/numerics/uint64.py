@@ -13,9 +13,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsample._src.backend.export import exportable
+from jaxsample._src.backend.jax_export import exportable
 from jaxsample._src.backend.meshes import tree_varying_like
-from jaxsample._src.backend.word_ops import as_word, mulhi, word_primitive
+from jaxsample._src.backend.uint32_ops import as_word, mulhi, word_primitive
 
 
 @exportable

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsample._src.backend.word_ops import as_word, mulhi
+from jaxsample._src.backend.uint32_ops import as_word, mulhi
 
 
 def scale_fraction(high: Array, low: Array, bound: ArrayLike) -> tuple[Array, Array, Array]:

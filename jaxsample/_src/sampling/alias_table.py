@@ -11,16 +11,16 @@ from jaxsample._src.algorithms.alias_pool import MAX_POOL_ITEMS, AliasPool, buil
 from jaxsample._src.algorithms.tree_descent import build_tree
 from jaxsample._src.backend.buffers import materialize
 from jaxsample._src.backend.compilation import compiled
-from jaxsample._src.backend.export import exportable
 from jaxsample._src.backend.indexing import counters, in_range
+from jaxsample._src.backend.jax_export import exportable
 from jaxsample._src.backend.vmap_rules import map_rows
 from jaxsample._src.checks.enforce import Check, enforce
 from jaxsample._src.checks.faults import Report, report_worst
 from jaxsample._src.inputs.arguments import read_shape
 from jaxsample._src.inputs.arrays import read_indices
-from jaxsample._src.inputs.weights import read_weights
+from jaxsample._src.inputs.weights_and_logits import read_weights
 from jaxsample._src.numerics.philox import Purpose, random_words, seed_of
-from jaxsample._src.numerics.weights import Weights
+from jaxsample._src.numerics.rescaled_weights import Weights
 from jaxsample._src.types import ArrayInput, Shape
 
 

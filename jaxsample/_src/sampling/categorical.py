@@ -8,17 +8,17 @@ from jaxsample._src.algorithms.alias_pool import cheapest_pool_height, draw_by_p
 from jaxsample._src.algorithms.sharded_rows import RowShard, on_each_shard
 from jaxsample._src.algorithms.tree_descent import WeightTree, build_tree
 from jaxsample._src.backend.compilation import compiled
-from jaxsample._src.backend.export import planned_size
 from jaxsample._src.backend.indexing import counters, only_where
+from jaxsample._src.backend.jax_export import planned_size
 from jaxsample._src.backend.meshes import last_axis_name
 from jaxsample._src.backend.vmap_rules import map_rows
 from jaxsample._src.checks.enforce import Check, enforce, suggest_where_unless_given
 from jaxsample._src.checks.faults import Report, report_worst
 from jaxsample._src.inputs.arguments import read_shape
 from jaxsample._src.inputs.arrays import read_where
-from jaxsample._src.inputs.weights import read_weights
+from jaxsample._src.inputs.weights_and_logits import read_weights
 from jaxsample._src.numerics.philox import seed_of
-from jaxsample._src.numerics.weights import Weights
+from jaxsample._src.numerics.rescaled_weights import Weights
 from jaxsample._src.types import AnyArray, ArrayInput, AxisName, Shape
 
 

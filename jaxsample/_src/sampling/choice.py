@@ -11,14 +11,15 @@ from numpy.lib.array_utils import normalize_axis_index
 from jaxsample._src.algorithms.gumbel_top_k import require_enough_items
 from jaxsample._src.backend.buffers import materialize
 from jaxsample._src.backend.compilation import compiled
-from jaxsample._src.backend.export import is_symbolic
 from jaxsample._src.backend.indexing import counters, take
+from jaxsample._src.backend.jax_export import is_symbolic
 from jaxsample._src.checks.enforce import Check, enforce
 from jaxsample._src.checks.faults import BAD_INDEX, Report, report_worst
 from jaxsample._src.inputs.arguments import read_count, read_flag, read_shape
 from jaxsample._src.inputs.arrays import read_array
 from jaxsample._src.numerics.philox import Purpose, random_words, seed_of
 from jaxsample._src.numerics.variates import scale_fraction
+from jaxsample._src.sampling.method_selection import draw_weighted
 from jaxsample._src.sampling.permutation import (
     permutation_prefix,
     prefix_for_traced_size,
@@ -26,7 +27,6 @@ from jaxsample._src.sampling.permutation import (
     read_size,
     size_faults,
 )
-from jaxsample._src.sampling.weighted_draws import draw_weighted
 from jaxsample._src.types import AnyArray, ArrayInput, Shape
 
 

@@ -15,8 +15,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from jaxsample._src.algorithms.feistel_shuffle import shuffle_int32, shuffle_static
 from jaxsample._src.backend import tuning
 from jaxsample._src.backend.compilation import compiled, is_tracing
-from jaxsample._src.backend.export import is_symbolic, planned_size
 from jaxsample._src.backend.indexing import counters, gather_clipped, in_range, take
+from jaxsample._src.backend.jax_export import is_symbolic, planned_size
 from jaxsample._src.backend.vmap_rules import map_rows
 from jaxsample._src.checks.enforce import Check, enforce
 from jaxsample._src.checks.faults import BAD_INDEX, Fault, Report, fault_where, report_worst

@@ -26,13 +26,13 @@ from jaxsample._src.backend.vmap_rules import map_rows
 from jaxsample._src.checks.enforce import Check, enforce
 from jaxsample._src.checks.faults import BAD_INDEX, Report, report_worst
 from jaxsample._src.inputs.arguments import read_count
-from jaxsample._src.inputs.weights import read_integer_masses, read_weights
+from jaxsample._src.inputs.weights_and_logits import read_integer_masses, read_weights
 from jaxsample._src.numerics import uint64
 from jaxsample._src.numerics.float_bits import power_of_two
 from jaxsample._src.numerics.philox import Purpose, Seed, derive_seed, random_words, seed_of
+from jaxsample._src.numerics.rescaled_weights import Weights, is_valid_total
 from jaxsample._src.numerics.uint64 import Wide
 from jaxsample._src.numerics.variates import fraction_as_float, scale_fraction
-from jaxsample._src.numerics.weights import Weights, is_valid_total
 from jaxsample._src.sampling.categorical import draw_from_whole_rows
 from jaxsample._src.types import ArrayInput
 

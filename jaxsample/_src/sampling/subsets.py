@@ -20,15 +20,15 @@ from jaxsample._src.algorithms.gumbel_top_k import (
 from jaxsample._src.algorithms.sharded_rows import RowShard, on_each_shard
 from jaxsample._src.algorithms.tree_descent import WeightTree, build_tree
 from jaxsample._src.backend.compilation import compiled
-from jaxsample._src.backend.export import exportable
 from jaxsample._src.backend.indexing import MAX_DRAWS
+from jaxsample._src.backend.jax_export import exportable
 from jaxsample._src.backend.meshes import last_axis_name
 from jaxsample._src.checks.enforce import Check, enforce
 from jaxsample._src.checks.faults import BAD_INDEX, Fault, Report, fault_where, report_worst
 from jaxsample._src.inputs.arguments import read_count, read_flag
-from jaxsample._src.inputs.weights import read_weights
+from jaxsample._src.inputs.weights_and_logits import read_weights
 from jaxsample._src.numerics.philox import seed_of
-from jaxsample._src.numerics.weights import Weights
+from jaxsample._src.numerics.rescaled_weights import Weights
 from jaxsample._src.sampling.categorical import draw_from_trees
 from jaxsample._src.types import ArrayInput, AxisName
 

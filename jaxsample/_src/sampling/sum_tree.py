@@ -1,8 +1,8 @@
 """`SumTree`, which draws from weights that change, as in prioritized replay.
 
-This module reads and checks the arguments. `algorithms.priority_tree` stores and updates the sums,
-and `algorithms.priority_draws` draws from them. An item's priority is its weight as given. Its mass
-is `priority ** alpha`, stored as a mantissa and an exponent so that it may have any scale.
+This module reads and checks the arguments. `algorithms.sum_tree_layers` stores and updates the
+sums, and `algorithms.sum_tree_draws` draws from them. An item's priority is its weight as given.
+Its mass is `priority ** alpha`, stored as a mantissa and an exponent so that it may have any scale.
 """
 
 import dataclasses
@@ -14,24 +14,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsample._src.algorithms import priority_tree
-from jaxsample._src.algorithms.priority_draws import draw_by_priority, priority_fault
-from jaxsample._src.algorithms.priority_tree import Items, Layers, Scaled
+from jaxsample._src.algorithms import sum_tree_layers
+from jaxsample._src.algorithms.sum_tree_draws import draw_by_priority, priority_fault
+from jaxsample._src.algorithms.sum_tree_layers import Items, Layers, Scaled
 from jaxsample._src.backend import tuning
 from jaxsample._src.backend.buffers import in_place
 from jaxsample._src.backend.compilation import compiled
-from jaxsample._src.backend.export import exportable, planned_size
 from jaxsample._src.backend.indexing import counters, in_range, only_where
+from jaxsample._src.backend.jax_export import exportable, planned_size
 from jaxsample._src.backend.meshes import tree_varying_like
 from jaxsample._src.checks.enforce import Check, enforce, suggest_where_unless_given
 from jaxsample._src.checks.faults import Fault, Report, fault_where, report_worst
 from jaxsample._src.inputs.arguments import read_count, read_flag, read_shape
 from jaxsample._src.inputs.arrays import locate_index, read_array, read_indices, read_where
-from jaxsample._src.inputs.weights import read_reals, read_unscaled
+from jaxsample._src.inputs.weights_and_logits import read_reals, read_unscaled
 from jaxsample._src.numerics import uint64
 from jaxsample._src.numerics.float_bits import power_of_two
 from jaxsample._src.numerics.philox import seed_of
-from jaxsample._src.numerics.weights import Weights
+from jaxsample._src.numerics.rescaled_weights import Weights
 from jaxsample._src.sampling.categorical import draw_from_whole_rows
 from jaxsample._src.types import AnyArray, ArrayInput, Shape
 
@@ -161,7 +161,7 @@ class SumTree:
         """Return the indices as int32, and the priorities and masses that are stored at them."""
         self._require_unbatched()
         indices = read_indices(indices, "indices")
-        return indices, priority_tree.read(self._layers, indices)
+        return indices, sum_tree_layers.read(self._layers, indices)
 
     def _read_update(
         self, indices: ArrayInput, new_weights: ArrayInput, where: ArrayInput | None, check: Check
@@ -187,8 +187,8 @@ class SumTree:
 
 @compiled("alpha")
 def _build(weights: Scaled, alpha: float) -> tuple[SumTree, Report]:
-    items, faults = priority_tree.as_items(weights, alpha)
-    tree = SumTree(priority_tree.build(items), len(faults), alpha)
+    items, faults = sum_tree_layers.as_items(weights, alpha)
+    tree = SumTree(sum_tree_layers.build(items), len(faults), alpha)
     return tree, report_worst(faults, preposition="at index")
 
 
@@ -201,7 +201,7 @@ def _prepare_update(
     The values in `old`, the items that are being replaced, are not used. The returned indices are
     made to depend on them, so that XLA reads the tree before it writes and need not copy it.
     """
-    items, faults = priority_tree.as_items(weights, alpha)
+    items, faults = sum_tree_layers.as_items(weights, alpha)
     if jnp.broadcast_shapes(indices.shape, faults.shape) != indices.shape:
         raise ValueError(
             f"got weights of shape {faults.shape} for indices of shape {indices.shape}"
@@ -211,15 +211,15 @@ def _prepare_update(
     # With checks off, one bad value marks every item of the update as bad, with a NaN mass.
     mantissa = jnp.where(report.is_clean, items.masses.mantissa, np.nan)
     items = items._replace(masses=items.masses._replace(mantissa=mantissa))
-    clipped = priority_tree.order_after_read(old, indices.clip(0, size - 1))
-    update = priority_tree.mark_skipped(clipped, where), items
+    clipped = sum_tree_layers.order_after_read(old, indices.clip(0, size - 1))
+    update = sum_tree_layers.mark_skipped(clipped, where), items
     return jax.tree.map(lambda part: jnp.broadcast_to(part, indices.shape).ravel(), update), report
 
 
 @compiled()
 def apply_update(tree: SumTree, indices: Array, new_items: Items) -> SumTree:
     """Store the items that `SumTree._read_update` returned, and recompute the sums above them."""
-    update = functools.partial(priority_tree.update, indices=indices, new_items=new_items)
+    update = functools.partial(sum_tree_layers.update, indices=indices, new_items=new_items)
     layers = tree_varying_like(tree._layers, indices, new_items)
     return dataclasses.replace(tree, _layers=in_place(update, layers))
 
@@ -245,13 +245,13 @@ def _sample(
 
 @compiled()
 def _total(tree: SumTree) -> Array:
-    return priority_tree.as_float(tree._layers.sums[-1])[..., 0]
+    return sum_tree_layers.as_float(tree._layers.sums[-1])[..., 0]
 
 
 @compiled()
 def _max(tree: SumTree) -> Array:
     is_bad = jnp.isnan(tree._layers.sums[-1].mantissa[..., 0])  # any bad item makes the root NaN
-    return jnp.where(is_bad, np.nan, priority_tree.largest_priority(tree._layers))
+    return jnp.where(is_bad, np.nan, sum_tree_layers.largest_priority(tree._layers))
 
 
 @compiled("size")
@@ -281,6 +281,6 @@ def _importance_weights(
     if over == "buffer":
         # The lightest mass is stored only approximately. The batch stays in the minimum, so that
         # this error cannot lift a weight above 1.
-        lightest = priority_tree.lightest_mass(tree._layers)
+        lightest = sum_tree_layers.lightest_mass(tree._layers)
         rarest = jnp.minimum(rarest, _log_prob_of_mass(tree, lightest))
     return jnp.where(log_probs != -np.inf, jnp.exp(beta * (rarest - log_probs)), 0)

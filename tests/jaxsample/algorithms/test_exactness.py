@@ -9,7 +9,7 @@ import scipy.sparse
 import jaxsample as js
 from jaxsample._src.algorithms.alias_pool import build_pool
 from jaxsample._src.algorithms.tree_descent import build_tree, choose_child
-from jaxsample._src.inputs.weights import read_weights
+from jaxsample._src.inputs.weights_and_logits import read_weights
 from tests.support import oracles
 
 rng = np.random.default_rng(0)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from jaxsample._src.backend.word_ops import as_word
+from jaxsample._src.backend.uint32_ops import as_word
 from jaxsample._src.numerics.variates import scale_fraction, standard_exponential
 
 word = st.integers(0, 2**32 - 1)

@@ -6,7 +6,7 @@ import pytest
 import jaxsample as js
 from jaxsample._src.algorithms.alias_pool import draw_by_pool_and_descent
 from jaxsample._src.algorithms.tree_descent import build_tree
-from jaxsample._src.inputs.weights import read_weights
+from jaxsample._src.inputs.weights_and_logits import read_weights
 from jaxsample._src.numerics.philox import seed_of
 from tests.support.oracles import normalise
 from tests.support.stats import assert_follows, assert_uniform

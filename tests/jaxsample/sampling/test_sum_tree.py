@@ -5,7 +5,7 @@ import pytest
 from jax import lax
 
 import jaxsample as js
-from jaxsample._src.algorithms.priority_draws import find_owner
+from jaxsample._src.algorithms.sum_tree_draws import find_owner
 from jaxsample._src.numerics import uint64
 from tests.jaxsample.checks.test_checks import BAD_WEIGHTS, TRACED_ERRORS
 from tests.support import oracles

@@ -15,7 +15,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import torch_compat as tc
 from tests.torch_compat.samplers.each_sampler import SAMPLERS, SIZE, interleave, order
-from torch_compat._reading.passes import Pass
+from torch_compat._iteration.passes import Pass
 
 pytestmark = [
     pytest.mark.parametrize("make", SAMPLERS.values(), ids=SAMPLERS),
