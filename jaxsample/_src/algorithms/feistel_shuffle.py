@@ -165,7 +165,7 @@ class _Grid(NamedTuple):
 def _hash(value: Array, multiplier: Array, offset: Array) -> Array:
     """A keyed hash. Its upper bits are well mixed, and they are what `_rotate_index` relies on."""
     mixed = value * (multiplier | 1) + offset
-    return (mixed ^ mixed >> 16) * np.uint32(0x7FEB352D)
+    return (mixed ^ (mixed >> 16)) * np.uint32(0x7FEB352D)
 
 
 def _rotate_index(index: Array, word: Array, length: Array) -> Array:

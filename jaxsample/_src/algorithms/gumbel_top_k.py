@@ -98,7 +98,9 @@ def report_distinct_draw(weights: Weights, k: int) -> Report:
 
 
 def _row_faults(tree: WeightTree, k: int) -> Array:
-    return jnp.maximum(tree.faults(), fault_where(_count_items(tree)[1] < k, Fault.TOO_FEW))
+    faults = tree.faults()
+    _, drawable = _count_items(tree)
+    return jnp.maximum(faults, fault_where(drawable < k, Fault.TOO_FEW))
 
 
 def gumbel_top_k(seed: Seed, tree: WeightTree, k: int) -> TopScores:
@@ -138,7 +140,7 @@ def _count_items(tree: WeightTree) -> tuple[Array, Array]:
 
     def tally(values: Array) -> Array:
         coarse, _ = tree.weights.with_values(values).log_mass(tree.row_max[..., None])
-        return (coarse > _MIN_HEAVY_LOG_MASS).astype(np.int32) << 16 | (coarse > -np.inf)
+        return ((coarse > _MIN_HEAVY_LOG_MASS).astype(np.int32) << 16) | (coarse > -np.inf)
 
     counts = sum_blocks(sum_blocks(tree.weights.values, tally))
     return (counts >> 16).sum(-1, dtype=np.int32), (counts & 0xFFFF).sum(-1, dtype=np.int32)
@@ -173,7 +175,7 @@ def _top_k_by_arrival_time(
         masses = tree.rescale(gather_clipped(weights.values, items))
         is_in_row = (items >= 0) & (items < weights.size)  # an index past the end may overflow
         fresh_times = materialize(
-            _exponential_noise(seed, row_number, items, 0) / jnp.where(is_in_row, masses, 0)
+            _exponential_noise(seed, row_number, items, height=0) / jnp.where(is_in_row, masses, 0)
         )
         # The exponential distribution is memoryless, so the delays after a block's first arrival
         # are independent of its time, and can be taken from fresh arrival times.
@@ -217,7 +219,7 @@ def _cheapest_block_height(size: int, k: int) -> int:
 
     def cost(height: int) -> float:
         width = FANOUT**height
-        return size / width + tuning.GATHERED_ITEM_COST * k * width if height else size
+        return (size / width + tuning.GATHERED_ITEM_COST * k * width) if height else size
 
     return min(range(tree_depth(size)), key=cost)
 
@@ -234,7 +236,7 @@ def _top_k_by_log_score(
     if weights.is_log:
         origin = jnp.where(abs(origin) <= _LARGEST_ORIGIN, origin, 0)
     coarse, fine = weights.log_mass(origin)
-    gumbel = -jnp.log(_exponential_noise(seed, row_number, counters((weights.size,)), 0))
+    gumbel = -jnp.log(_exponential_noise(seed, row_number, counters((weights.size,)), height=0))
     scores, remainders = two_sum(coarse, materialize(fine + gumbel))
     order = select_top_k(scores, k, remainders)
     # Whatever the origin was, the scores are returned relative to the row maximum.

@@ -77,7 +77,7 @@ def _reject_repeats(
         distinct, draws_made, first_seen, found = state
         draw_numbers = draws_made + counters((draws_per_round,))
         items = materialize(
-            draw_by_pool_and_descent(tree, seed, (draw_numbers, row_number), (), height)
+            draw_by_pool_and_descent(tree, seed, (draw_numbers, row_number), row=(), height=height)
         )
         first_seen = first_seen.at[items].min(
             draw_numbers, mode="drop", wrap_negative_indices=False

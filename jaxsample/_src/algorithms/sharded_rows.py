@@ -69,6 +69,7 @@ class RowShard:
 
     @classmethod
     def of(cls, weights: Weights, axis: AxisName) -> "RowShard":
+        # Raises if an index into the whole row would not fit an int32.
         read_count(weights.size * lax.axis_size(axis), "the number of categories")
         row_max = lax.pmax(weights.row_max(), axis)
         tree = build_tree(weights, row_max)

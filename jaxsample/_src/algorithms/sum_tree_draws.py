@@ -62,7 +62,8 @@ def draw_by_priority(sums: Sequence[Scaled], seed: Seed, position: Wide, strata:
 
 def _draw_independently(sums: Sequence[Scaled], seed: Seed, position: Wide) -> Array:
     def child_masses(height: int, node: Array) -> list[Array]:
-        return to_common_scale(*(gather_children(part, (), node) for part in sums[height]))[0]
+        mantissas, exponents = (gather_children(part, row=(), node=node) for part in sums[height])
+        return to_common_scale(mantissas, exponents)[0]
 
     root = jnp.zeros(position.low.shape, np.int32)
     return descend(root, len(sums) - 1, child_masses, random_child_chooser(seed, position))

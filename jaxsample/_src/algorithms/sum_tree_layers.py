@@ -34,7 +34,7 @@ _SKIPPED = np.int32(2**31 - 1)  # an index past every tree's end, which a scatte
 # The bits of the float 2.0. Counting up from here gives distinct, increasing floats, which `update`
 # negates to make its votes.
 _FIRST_VOTE = 2**30
-_SUM_BITS = FANOUT.bit_length() - 1
+_SUM_BITS = FANOUT.bit_length() - 1  # log2(FANOUT)
 # No draw descends the tree of extremes, so its blocks can be wide. It has no root: it stops at the
 # first layer of at most `_MAX_TOP_EXTREMES` entries, which is searched whole.
 _EXTREMES_BITS = 5
@@ -70,7 +70,7 @@ class Layers(NamedTuple):
     """All the arrays of a `SumTree`."""
 
     priorities: Array  # as given, in float32; zero in place of a bad one
-    sums: tuple[Scaled, ...]  # from the items' masses up to the root, each padded to whole blocks
+    sums: tuple[Scaled, ...]  # from the masses upwards, padded to whole blocks; then the root
     extremes: tuple[Extremes, ...]  # from the items' blocks upwards; none in a small tree
 
 
@@ -78,23 +78,27 @@ class Items(NamedTuple):
     """What a tree stores for each of some items."""
 
     priorities: Array
-    masses: Scaled  # `priorities ** alpha`, with a mantissa from 0.5 up to 1, or NaN if bad
+    masses: Scaled  # `priorities ** alpha`; the mantissa is in [0.5, 1), or 0, or NaN if bad
 
 
 def as_items(weights: Scaled, alpha: float) -> tuple[Items, Array]:
-    """Convert weights to the form in which a tree stores them, and give each one's fault code."""
+    """Convert weights to the form in which a tree stores them, and give each one's fault code.
+
+    `alpha` must be from 0 to 16, so that the exponent of every mass fits an int16.
+    """
     values = lax.stop_gradient(weights.mantissa)
     mantissa, exponent = Weights(values).mantissa_and_exponent()
-    # Each weight is checked as a row of one item, except that a zero weight is not a fault.
-    faults = Weights(values).faults(mantissa, jnp.where(mantissa == 0, 1, mantissa))
+    # Each weight is checked as a row of one item. A zero gets a total of 1, so that it is no fault.
+    faults = Weights(values).faults(row_max=mantissa, total=jnp.where(mantissa == 0, 1, mantissa))
     fraction, extra_exponent = jnp.frexp(mantissa)
     exponent = exponent + extra_exponent + weights.exponent
     drawable = (mantissa > 0) & (faults == 0)
     priorities = jnp.where(drawable, as_float(Scaled(fraction, exponent)), 0)
     if alpha != 1:
         # The mass is 2 ** (alpha * exponent + alpha * log2(fraction)). The first product can be
-        # large, and rounding it would cost the mass its precision. So most of it is computed
-        # exactly, from an alpha with few bits, and only the small `fine` part is rounded.
+        # large, and rounding it would cost the mass its precision. So alpha is split. Its
+        # nearest multiple of 1/32 has at most 9 significant bits and an exponent at most 11, so
+        # their product is exact in float32. Only the small `fine` part is rounded.
         coarse_alpha = round(alpha * 32) / 32
         old_exponent = exponent.astype(np.float32)
         fine = old_exponent * (alpha - coarse_alpha) + alpha * jnp.log2(fraction)
@@ -129,13 +133,15 @@ def _padded_sums(layer: Scaled, multiple: int) -> Scaled:
 
 def build(items: Items) -> Layers:
     """Build the sums and the extremes above a vector of items."""
-    size, layer, sums = len(items.priorities), items.masses, []
+    size = len(items.priorities)
     # The items are padded to whole blocks of both trees, if there is a tree of extremes.
     block_size = FANOUT if size <= _MAX_TOP_EXTREMES else _EXTREMES_FANOUT
     priorities = _padded(items.priorities, block_size)
+    layer, sums = items.masses, []
     for _ in range(tree_depth(size)):
         sums.append(_padded_sums(layer, block_size))
-        layer, block_size = _sum_children(sums[-1]), FANOUT
+        layer = _sum_children(sums[-1])
+        block_size = FANOUT  # the higher layers belong to the tree of sums alone
     below: Items | Extremes = Items(priorities, sums[0])
     extremes = []
     while len(below[0]) > _MAX_TOP_EXTREMES:
@@ -169,9 +175,10 @@ def update(layers: Layers, indices: Array, new_items: Items) -> Layers:
         lax.bitcast_convert_type(-gather_clipped(ballots, indices), np.int32) - _FIRST_VOTE
     )
     new_items = jax.tree.map(lambda part: gather_clipped(part, winners), new_items)
+    # This overwrites every vote. Starting again from `layers.priorities` would need a copy of it.
     items = scatter(Items(ballots, layers.sums[0]), indices, new_items, mode="drop")
 
-    # A skipped index is clipped to the last item. Recomputing that item's path changes nothing.
+    # A skipped index is clipped to the last leaf, maybe padding. Recomputing its path is harmless.
     indices = jnp.minimum(indices, len(ballots) - 1)
     sums = [items.masses]
     for height, layer in enumerate(layers.sums[1:], 1):
@@ -181,19 +188,18 @@ def update(layers: Layers, indices: Array, new_items: Items) -> Layers:
         ):
             sums.append(_padded_sums(_sum_children(sums[-1]), len(layer.mantissa)))
         else:
-            nodes = indices >> _SUM_BITS * height
+            nodes = indices >> (_SUM_BITS * height)
             sums.append(scatter(layer, nodes, _sum_children(sums[-1], nodes)))
     extremes: list[Extremes] = []
     for height, blocks in enumerate(layers.extremes, 1):
-        nodes = indices >> _EXTREMES_BITS * height
+        nodes = indices >> (_EXTREMES_BITS * height)
         below = extremes[-1] if extremes else items
         extremes.append(scatter(blocks, nodes, _block_extremes(below, nodes)))
     return Layers(items.priorities, tuple(sums), tuple(extremes))
 
 
-@compiled(
-    isolates=False
-)  # isolation would stop XLA from merging equal reads; see `order_after_read`
+# `order_after_read` needs XLA to merge equal reads, which barriers on the arguments would prevent.
+@compiled(isolates=False)
 def read(layers: Layers, indices: Array) -> Items:
     """The items at `indices`, clipped to the tree."""
     items = Items(layers.priorities, layers.sums[0])

@@ -172,7 +172,7 @@ def sum_blocks(values: Array, to_mass: Callable[[Array], Array] = _identity) -> 
     The last block may be short, and the result may end in zeros of padding.
     """
     size = values.shape[-1]
-    whole = size - size % FANOUT
+    whole = size - size % FANOUT  # where the whole blocks end, and any short one starts
     sums = []
     for start, stop, width in (0, whole, FANOUT), (whole, size, size - whole):
         if start < stop:
@@ -201,7 +201,7 @@ def pairwise_sum(terms: Sequence[Array]) -> Array:
     """Add the terms as a binary tree, split at the same places as in `bisect_children`."""
     if len(terms) == 1:
         return terms[0]
-    half = 1 << (len(terms) - 1).bit_length() - 1  # the largest power of two below the length
+    half = 1 << ((len(terms) - 1).bit_length() - 1)  # the largest power of two below the length
     return pairwise_sum(terms[:half]) + pairwise_sum(terms[half:])
 
 

@@ -37,7 +37,7 @@ def store_vectorised(array: Array) -> Array:
     squeezed = array.squeeze()
     if squeezed.ndim == 1 and array.size % 2:
         # Pad by reading past the end, which repeats the last element, and store it in even rows.
-        padded_size = array.size + -array.size % tuning.VECTOR_MULTIPLE
+        padded_size = array.size + (-array.size % tuning.VECTOR_MULTIPLE)
         grid = lax.iota(np.int32, padded_size).reshape(-1, tuning.VECTOR_MULTIPLE)
         return _store(gather_clipped(squeezed, grid)).ravel()[: array.size].reshape(array.shape)
     if squeezed.shape[-1] < min(tuning.MIN_VECTORISED_AXIS, squeezed.shape[0]):

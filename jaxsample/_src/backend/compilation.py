@@ -43,7 +43,7 @@ def compiled(
     Args:
         *static: The names of the static arguments.
         batch_last: Whether the batch axes are the last axes of the results, rather than the first.
-        isolates: Whether to put an optimization barrier on the array arguments other than `key`,
+        isolates: Whether to put an optimization barrier on each non-scalar array other than `key`,
             so that XLA does not rewrite the code that produces them to suit this function.
     """
 
@@ -62,11 +62,11 @@ def compiled(
             }
             mesh = compiler_mesh(arrays)
             if mesh is None or not mesh.explicit_axes:
-                return function(**given | arrays)
+                return function(**(given | arrays))
 
             def call_with_auto_axes(out_specs: Any) -> T:
                 automatic = jax.sharding.auto_axes(
-                    lambda arrays: function(**given | arrays),
+                    lambda arrays: function(**(given | arrays)),
                     axes=mesh.explicit_axes,
                     out_sharding=out_specs,
                 )

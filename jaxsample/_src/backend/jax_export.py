@@ -21,8 +21,7 @@ def exportable(cls: T) -> T:
     The class's static data must be Python literals, because they are saved with `repr`.
     """
     # The names of the library's own classes leave out the private module, so that moving a class
-    # breaks no saved function."""
-    # Our own names leave out the private module, so that moving a class breaks no saved function.
+    # breaks no saved function.
     is_ours = cls.__module__.startswith("jaxsample.")
     name = f"{'jaxsample' if is_ours else cls.__module__}.{cls.__qualname__}"
     _times_named[name] += 1

@@ -4,8 +4,8 @@ Each score is mapped to a uint32 sort key, so that ascending keys mean descendin
 the keys are ordered by a least-significant-digit radix sort, which is one counting sort for each
 digit. Short rows, sharded rows and other devices use XLA's comparison sort.
 
-The order is exact, because a key keeps all the bits of its score. Both sorts are stable, so equal
-scores stay in the order of their indices, and every device gives the same result.
+The order is exact, because a key keeps all the bits of its score (so +0 comes before -0). Both
+sorts are stable, so equal keys stay in index order, and every device gives the same result.
 
 The radix sort takes O(n) time for n scores. For each vector of scores it makes four passes with
 8-bit digits, or two with 16-bit digits in a long row. The comparison sort takes O(n log n).
@@ -57,7 +57,7 @@ def sort_keys(*scores: Array) -> Array:
     bits = lax.bitcast_convert_type(jnp.stack(scores), np.uint32)
     # A positive float's bits rise with its value, so all but the sign bit are flipped. A negative
     # float's bits already rise as it falls, and its sign bit puts it after every positive one.
-    return jnp.where(bits >> 31 == 0, bits ^ np.uint32(2**31 - 1), bits)
+    return jnp.where((bits >> 31) == 0, bits ^ np.uint32(2**31 - 1), bits)
 
 
 def _comparison_sort(keys: Array) -> Array:
@@ -99,8 +99,9 @@ def _radix_sort_group(keys: Array) -> Array:
     def sort_by_digit(order: Array, low_bit: Array) -> tuple[Array, None]:
         # `low_bit` counts through all the parts, 32 bits to each, starting from the last part.
         words = gather_clipped(keys, rows, parts - 1 - (low_bit >> 5), order)
-        digits = (words >> (low_bit & 31).astype(np.uint32) & 2**digit_bits - 1).astype(np.int32)
-        digits = materialize((rows << digit_bits | digits).astype(np.uint16)).ravel()
+        shifted = words >> (low_bit & 31).astype(np.uint32)
+        digits = (shifted & (2**digit_bits - 1)).astype(np.int32)
+        digits = materialize(((rows << digit_bits) | digits).astype(np.uint16)).ravel()
         order = _counting_sort(order.ravel(), digits, row_count << digit_bits)
         return order.reshape(row_count, size), None
 
@@ -117,7 +118,7 @@ def _counting_sort(order: Array, digits: Array, base: int) -> Array:
     def tally(counts: Array, digit: Array) -> tuple[Array, Array]:
         # The output is read after the update. Reading it before would make XLA copy `counts`.
         counts = lax.dynamic_update_index_in_dim(
-            counts, _element(counts, digit) + 1, digit, 0, allow_negative_indices=False
+            counts, _element(counts, digit) + 1, digit, axis=0, allow_negative_indices=False
         )
         return counts, _element(counts, digit)
 

@@ -1,15 +1,19 @@
 """The indices of the k largest scores in a row, in order, mostly without sorting the whole row.
 
-A CPU uses `lax.top_k` for a small k, and compares all pairs in many short rows. For a large k, it
-estimates a threshold from a sample of the scores, and sorts only the scores that pass it. On a mesh
-of several devices, blocks are ranked by their maxima, and only the best k blocks are sorted. A
-single accelerator uses `lax.top_k`, or a full sort if there are tie breakers.
+For a small k, a CPU uses `lax.top_k`, which keeps a heap of k scores, or compares all pairs in many
+short rows. For a large k in a long row, it estimates a threshold from a sample of the scores, and
+sorts only the scores that pass it. On a mesh of several devices, blocks are ranked by their maxima,
+and only the best k blocks are sorted. A single accelerator uses `lax.top_k`. With tie breakers, a
+CPU treats any k as large, and a mesh or an accelerator sorts the whole row.
 
 Every schedule is exact, and gives ties to the lower index. The threshold affects only the speed:
 if too few or too many scores pass it, the whole row is sorted.
 
 For n scores, the threshold costs O(n) and a sort of somewhat more than k scores. Blocks cost O(n)
 and two sorts of about sqrt(n * k) scores. Comparing all pairs costs O(n^2), but it vectorises.
+
+`keys` come from `sort_keys`. They are uint32, with shape `[1 + tie breakers, n]` for one row, and a
+smaller key means a larger score.
 """
 
 import functools
@@ -69,24 +73,24 @@ def _top_k_of_each_row(k: int, scores: Array) -> Array:
     """The CPU's schedule for a small k. Any leading axes of `scores` come from `vmap`."""
     # With more than two axes, `lax.top_k` would sort whole rows.
     rows = scores.reshape(math.prod(scores.shape[:-1]), scores.shape[-1])
-    are_many_and_short = (
-        0 < rows.shape[1] <= min(tuning.MAX_ALL_PAIRS_LENGTH, planned_size(scores.shape[:-1]))
-    )
+    length, row_count = rows.shape[1], planned_size(scores.shape[:-1])
+    # Comparing pairs vectorises across the rows, so it suits a batch no wider than it is tall.
+    are_many_and_short = 0 < length <= tuning.MAX_ALL_PAIRS_LENGTH and row_count >= length
     best = _top_k_by_comparing_pairs(k, rows) if are_many_and_short else lax.top_k(rows, k)[1]
     return best.reshape(*scores.shape[:-1], k)
 
 
 def _top_k_by_comparing_pairs(k: int, rows: Array) -> Array:
     """Rank each score by counting the scores that come before it, in many short rows at once."""
-    # The rows go on the last axis, which is the one that vectorises.
+    # These keys are `[n, rows]`, because the last axis is the one that vectorises.
     keys = materialize(sort_keys(rows)[0].T)
-    numbers = lax.iota(np.uint32, len(keys))[:, None]
+    items = possible_ranks = lax.iota(np.uint32, len(keys))[:, None]
     # Mask i marks the items that item i comes before. Adding 1 to the keys of the later items turns
-    # `<` into `<=` for them, so ties go to the lower index.
-    is_ahead = (key < keys + (numbers > i) for i, key in enumerate(keys))
+    # `<` into `<=` for them, so ties go to the lower index. Only a NaN's key could overflow.
+    is_ahead = (key < keys + (items > i) for i, key in enumerate(keys))
     ranks = materialize(jnp.asarray(sum(mask.astype(np.uint32) for mask in is_ahead)))
     # Item i adds its index to the slot for its rank, and zero to the other slots.
-    slots = (jnp.where(rank == numbers[:k], np.int32(i), 0) for i, rank in enumerate(ranks))
+    slots = (jnp.where(rank == possible_ranks[:k], np.int32(i), 0) for i, rank in enumerate(ranks))
     return materialize(jnp.asarray(sum(slots))).T
 
 
@@ -110,17 +114,17 @@ def _filter_and_sort(k: int, keys: Array) -> Array:
     # Steps of the golden ratio spread the probes evenly over the row, without a fixed stride.
     fractions = lax.iota(np.uint32, probes) * _GOLDEN_RATIO_STEP
     probed = gather_clipped(keys[0], mulhi(fractions, size).astype(np.int32))
-    # This many probes are expected among the top k. The threshold is the probe that ranks about 3.5
-    # standard deviations later, so that at least k keys nearly always pass.
+    # This many probes are expected among the top k. The threshold is the probe that ranks a margin
+    # later, so that at least k keys nearly always pass.
     expected = k / size * probes
-    margin = 3.5 * math.sqrt(expected) + 4
+    margin = tuning.THRESHOLD_DEVIATIONS * math.sqrt(expected) + tuning.THRESHOLD_SPARE_PROBES
     # `lax.top_k` is quick only on floats, so it gets each key's high 24 bits, which a float32 holds
     # exactly. They are negated to find the smallest. The low 8 bits are then rounded up.
     negated = -(probed >> 8).astype(np.float32)
     high_bits = -lax.top_k(negated, math.ceil(expected + margin))[0].min()
-    threshold = high_bits.astype(np.uint32) << 8 | 255
-    # The room for the keys that pass has a second margin, for a threshold that came out too high.
-    capacity = math.ceil((expected + 2.2 * margin + 8) * size / probes)
+    threshold = (high_bits.astype(np.uint32) << 8) | 255
+    room_in_probes = expected + tuning.CAPACITY_MARGINS * margin + tuning.CAPACITY_SPARE_PROBES
+    capacity = math.ceil(room_in_probes * size / probes)
     kept, count = _true_indices(keys[0] <= threshold, capacity)
 
     def sort_kept() -> Array:
@@ -144,7 +148,7 @@ def _true_indices(mask: Array, capacity: int) -> tuple[Array, Array]:
     # Pack 8 bits into each byte, and then 4 bytes into each word, lowest first.
     for count, bits in (8, 1), (4, 8):
         columns = words.reshape(-1, count).astype(np.uint32)
-        words = materialize(jnp.asarray(sum(columns[:, i] << i * bits for i in range(count))))
+        words = materialize(jnp.asarray(sum(columns[:, i] << (i * bits) for i in range(count))))
     counts = lax.population_count(words).astype(np.int32)
     ends = prefix_sum(counts)
     # For each slot, find the word that holds its True, and how many set bits of it come earlier.
@@ -154,6 +158,6 @@ def _true_indices(mask: Array, capacity: int) -> tuple[Array, Array]:
     # A binary search finds the highest bit that has at most `earlier` set bits below it.
     bit = jnp.uint32(0)
     for width in 16, 8, 4, 2, 1:
-        below = lax.population_count(word << 32 - (bit + width)).astype(np.int32)
+        below = lax.population_count(word << (32 - (bit + width))).astype(np.int32)
         bit = jnp.where(below <= earlier, bit + width, bit)
     return materialize(32 * word_indices + bit.astype(np.int32)), ends[-1]

@@ -35,6 +35,13 @@ MIN_FILTERED_ITEMS_PER_RESULT = 3
 # The threshold is estimated from a sample of the scores, the probes. These two limit its size.
 MAX_THRESHOLD_PROBES = 8192
 MIN_ITEMS_PER_PROBE = 8
+# A threshold that lets too few scores pass costs a full sort. So it is set later among the probes
+# by a margin of this many standard deviations, plus a few probes in case very few are expected.
+THRESHOLD_DEVIATIONS = 3.5
+THRESHOLD_SPARE_PROBES = 4
+# So does one that lets too many pass. There is room for this many margins, and a few more probes.
+CAPACITY_MARGINS = 2.2
+CAPACITY_SPARE_PROBES = 8
 # On a mesh, top-k can sort the maxima of blocks, and then the items of the best blocks. Those two
 # sorts beat one sort of the whole row only if the row is much longer than k.
 MIN_BLOCKED_ITEMS_PER_RESULT = 16

@@ -82,9 +82,9 @@ def mulhi(a: ArrayLike, b: ArrayLike) -> Array:
 def _mulhi_by_halves(a: Array, b: Array) -> tuple[Array]:
     """Long multiplication in 16-bit digits, so that no partial sum overflows 32 bits."""
     a_low, a_high, b_low, b_high = a & 0xFFFF, a >> 16, b & 0xFFFF, b >> 16
-    cross_a = a_high * b_low + (a_low * b_low >> 16)
+    cross_a = a_high * b_low + ((a_low * b_low) >> 16)
     cross_b = a_low * b_high + (cross_a & 0xFFFF)
     return (a_high * b_high + (cross_a >> 16) + (cross_b >> 16),)
 
 
-_mulhi = word_primitive(_mulhi_by_halves, lambda a, b: (a * b >> 32,), results=1)
+_mulhi = word_primitive(_mulhi_by_halves, lambda a, b: ((a * b) >> 32,), results=1)

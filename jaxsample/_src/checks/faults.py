@@ -128,7 +128,9 @@ class Report:
         code, countdown = divmod(np.asarray(self.packed).item(), 2**_PLACE_BITS)
         place = _LAST_PLACE - countdown
         preposition = "at position" if code in _INDEX_FAULTS else self.preposition
-        for shape in self.shapes if countdown and preposition else ():
+        if not (countdown and preposition):
+            return Fault(code), ""
+        for shape in self.shapes:
             if place < math.prod(shape):
                 return Fault(code), describe_index(preposition, unravel(place, shape))
             place -= math.prod(shape)
@@ -143,7 +145,7 @@ def report_worst(*faults: Array | RowFaults, preposition: str = "in row") -> Rep
         codes, places = part[:2] if isinstance(part, RowFaults) else (part, _places(part.shape))
         offset = jax.core.min_dim(places_before, _LAST_PLACE)  # The sizes may be symbolic.
         countdown = jnp.maximum(_LAST_PLACE - offset - places.clip(0, _LAST_PLACE), 0)
-        packed = jnp.where(codes != 0, codes << _PLACE_BITS | countdown, 0).astype(np.int32)
+        packed = jnp.where(codes != 0, (codes << _PLACE_BITS) | countdown, 0).astype(np.int32)
         # Positive floats are ordered as their bits are, and XLA on a CPU finds the maximum of
         # floats far faster than that of integers. Faults from 1 to 30 give normal, finite floats.
         maxima.append(lax.bitcast_convert_type(packed, np.float32).max(initial=0))

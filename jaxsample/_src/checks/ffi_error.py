@@ -14,7 +14,7 @@ from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_
 import jax
 from jax import Array
 
-_API_VERSION = 0, 3
+_API_VERSION = {"major": 0, "minor": 3}
 _METADATA_QUERY = 1  # the kind of extension with which XLA asks for a handler's API version
 _INVALID_ARGUMENT = 3  # an error code
 
@@ -66,13 +66,13 @@ def register_failing_call(
         query = ctypes.cast(frame.extension_start, POINTER(_Query))
         if query and query.contents.kind == _METADATA_QUERY:
             metadata = query.contents.metadata.contents
-            metadata.version = _Version(ctypes.sizeof(_Version), None, *_API_VERSION)
+            metadata.version = _Version(ctypes.sizeof(_Version), **_API_VERSION)
             metadata.traits = 0
             return None
         buffer, text = frame.arguments.buffers[0].contents, frame.attributes.texts[0].contents
         context = ctypes.string_at(text.start, text.length).decode()
         message = explain(buffer.data[: buffer.dims[0]], context).encode()
-        error = _Error(ctypes.sizeof(_Error), None, message, _INVALID_ARGUMENT)
+        error = _Error(ctypes.sizeof(_Error), message=message, code=_INVALID_ARGUMENT)
         return frame.api.contents.create_error(error)
 
     @functools.cache  # Register only once. This closure also keeps `handler` alive.

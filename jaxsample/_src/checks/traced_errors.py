@@ -1,6 +1,6 @@
 """Raising an error from inside a compiled program.
 
-A traced report becomes a `cond`. If there is a fault, its branch calls the host, which raises.
+A traced report becomes a `cond`. If there is a fault, its branch raises on the host.
 Otherwise the `cond` gives a zero, which is added to the result so that the compiler cannot remove
 the check as dead code.
 
@@ -85,7 +85,7 @@ def _zero_or_raise(lanes: Array, call: str) -> Array:
         lane = lax.pmin(lane, shard_axes) if shard_axes else lane
         return _raise_p.bind(packed, lane, call=call)
 
-    return lax.cond(packed != 0, fail, lambda: packed)
+    return lax.cond(packed != 0, fail, lambda: packed)  # without a fault, `packed` is the 0
 
 
 def _raise_on_every_device(packed: Array, lane: Array, call: str) -> Array:
@@ -130,7 +130,8 @@ def _lower_raise(
             f"the check in jaxsample.{json.loads(call)['name']} calls the host, and cannot be "
             "exported: trace the function within `with jaxsample.checks(False):`"
         )
-    return mlir.lower_fun(_raise_on_every_device, False)(context, *operands, call=call)
+    lower = mlir.lower_fun(_raise_on_every_device, multiple_results=False)
+    return lower(context, *operands, call=call)
 
 
 # Raising is a primitive, so that `_raise_on_every_device` is traced only when the program is

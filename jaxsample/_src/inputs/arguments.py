@@ -27,7 +27,7 @@ def read_count(value: Any, name: str, minimum: int = 0, maximum: int = MAX_ITEMS
 
 def read_length(value: Any, name: str, maximum: int = MAX_ITEMS) -> int:
     """Validate the length of an axis. A symbolic one, from `jax.export`, is returned as it is."""
-    return value if is_symbolic(value) else read_count(value, name, 0, maximum)
+    return value if is_symbolic(value) else read_count(value, name, maximum=maximum)
 
 
 def read_shape(shape: Shape, name: str) -> tuple[int, ...]:

@@ -21,7 +21,8 @@ from jaxsample._src.types import AnyArray, ArrayInput
 def read_array(value: ArrayInput) -> AnyArray:
     """Return a JAX array as it is, and other input as a NumPy array of its own precision.
 
-    A list that holds traced values becomes a JAX array.
+    Unlike `read_data`, this does not narrow: `[1, 2]` gives int64 even with x64 off. The exception
+    is a list that holds traced values, which becomes a JAX array.
     """
     if isinstance(value, Array):
         return value
@@ -38,10 +39,11 @@ def read_array(value: ArrayInput) -> AnyArray:
 
 
 def read_data(value: ArrayInput, name: str) -> AnyArray:
-    """Convert an array whose items will be handed back to the user to a dtype that JAX holds.
+    """Narrow an array whose items will be handed back to the user to a dtype that JAX holds.
 
-    With x64 off, a number with a fractional part may be rounded. Changing a whole number is an
-    error, because it could be an identifier or a timestamp.
+    With x64 off, `[1, 2]` gives int32, and 0.1 is rounded to float32. Changing a whole number is an
+    error, because it could be an identifier or a timestamp. That covers 2**40, which int32 cannot
+    reach, and also 1e30, which float32 can reach but not hold exactly.
     """
     array = read_array(value)
     if isinstance(array, Array):
@@ -77,7 +79,7 @@ def read_where(where: ArrayInput | None, shape: tuple[int, ...]) -> AnyArray | N
     if where is None:
         return None
     mask = read_array(where)
-    if mask.dtype != bool and mask.size != 0:
+    if mask.dtype != bool and mask.size != 0:  # `[]` arrives as float64
         raise TypeError(f"where must be booleans, got {mask.dtype}")
     sizes = zip(mask.shape[::-1], shape[::-1], strict=False)
     if mask.ndim > len(shape) or any(size not in (1, whole) for size, whole in sizes):
@@ -93,10 +95,12 @@ def read_indices(value: ArrayInput, name: str) -> AnyArray:
     indices = read_array(value)
     if indices.dtype == np.int32:
         return indices
-    if indices.dtype.kind not in "iu" and indices.size != 0:
+    if indices.dtype.kind not in "iu" and indices.size != 0:  # `[]` arrives as float64
         raise TypeError(f"{name} must be integers, got {indices.dtype}")
+    # The bounds must fit the dtype that is clipped. A dtype of under 32 bits needs no clipping.
     if indices.dtype.itemsize >= 4:
-        indices = indices.clip(0 if indices.dtype.kind == "u" else -MAX_ITEMS, MAX_ITEMS)
+        lowest = 0 if indices.dtype.kind == "u" else -MAX_ITEMS
+        indices = indices.clip(lowest, MAX_ITEMS)
     return indices.astype(np.int32)
 
 

@@ -86,13 +86,14 @@ def read_weights(
     if is_log and _has_large_integer_dtype(values):
         gaps = _gaps_below_max(values, axis_name)
         if gaps.dtype.itemsize == 8:
-            return Weights(-gaps.astype(np.float64), None, True)
+            return Weights(-gaps.astype(np.float64), is_log=True)
         if not keeps_tiny:
-            return Weights(-gaps.astype(np.float32), None, True)
+            return Weights(-gaps.astype(np.float32), is_log=True)
         # A float32 holds 24 bits. If a gap needs more, its lowest 8 bits go into the residual.
-        low_bits = (gaps & np.uint32(255)) * (gaps >> np.uint32(24) > 0).astype(np.uint32)
-        return Weights(-(gaps - low_bits).astype(np.float32), -low_bits.astype(np.float32), True)
-    return Weights(values, None, is_log)
+        low_bits = (gaps & np.uint32(255)) * ((gaps >> np.uint32(24)) > 0).astype(np.uint32)
+        coarse = -(gaps - low_bits).astype(np.float32)
+        return Weights(coarse, residual=-low_bits.astype(np.float32), is_log=True)
+    return Weights(values, is_log=is_log)
 
 
 def _has_large_integer_dtype(values: AnyArray) -> bool:
@@ -163,8 +164,8 @@ def read_weights_or_logits(
 ) -> tuple[AnyArray, bool]:
     """Return whichever argument was given, without narrowing it, and whether it is `logits`.
 
-    The last axis may have up to `most` categories. Wide integer logits are shifted to a row maximum
-    of zero before they become floats.
+    The last axis may have up to `max_items` categories. Wide integer logits are shifted to a row
+    maximum of zero before they become floats.
     """
     if (weights is None) == (logits is None):
         raise TypeError("pass exactly one of weights= and logits=")
@@ -229,5 +230,5 @@ def _narrow_logits(values: np.ndarray, keeps_tiny: bool) -> Weights:
     row_max = np.fmax.reduce(values, axis=-1, keepdims=True)
     values = values - np.where(np.isfinite(row_max), row_max, 0)
     if not keeps_tiny and np.isfinite(row_max).all():
-        return Weights(values.astype(np.float32), None, True)
-    return Weights(*split_logits(values, np), True)
+        return Weights(values.astype(np.float32), is_log=True)
+    return Weights(*split_logits(values, np), is_log=True)

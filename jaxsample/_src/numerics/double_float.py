@@ -25,8 +25,8 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     error is zero.
     """
     total = a + b
-    # The barrier stops XLA from cancelling terms when one of them is a constant.
     rounded, a, b = lax.stop_gradient((total, a, b))
+    # The barrier stops XLA from cancelling terms when one of them is a constant.
     rounded = lax.optimization_barrier(rounded)
     from_b = rounded - a
     error = (a - (rounded - from_b)) + (b - from_b)

@@ -54,7 +54,7 @@ def divide_by_power_of_two(values: Array, exponent: Array) -> Array:
         info.minexp - info.nmant - exponent, values.dtype
     )
     return jnp.where(
-        (bits > 0) & (bits < 1 << info.nmant),
+        (bits > 0) & (bits < (1 << info.nmant)),
         rebuilt,
         values * power_of_two(-exponent, values.dtype),
     )

@@ -42,30 +42,32 @@ class Seed(NamedTuple):
 class Purpose(enum.IntEnum):
     """The last counter word, which gives each use of one seed its own random words.
 
-    The stable streams depend on these values, so add new ones but never renumber them.
+    Two uses may share a purpose only if they never meet with the same seed and counters. Otherwise
+    add one. Never renumber them: shuffles and `streams.Uniform` must give the same indices in every
+    release.
     """
 
-    KEY = 0x6A730000
-    UNIFORM = 0x6A730001
-    SWAP = 0x6A730002
-    ROTATE = 0x6A730003
-    TREE = 0x6A730004
-    ALIAS_POOL = 0x6A730005
-    GUMBEL = 0x6A730006
-    SERIES = 0x6A730007
-    EPOCH = 0x6A730008
-    CYCLE = 0x6A730009
-    SETTING = 0x6A73000A
-    ITEM = 0x6A73000B
-    ROOT = 0x6A73000C
-    STEP = 0x6A73000D
-    ROW = 0x6A73000E
-    STRATUM = 0x6A73000F
-    WINDOW = 0x6A730010
-    BLEND = 0x6A730011
-    SHARD = 0x6A730012
-    TIE = 0x6A730013
-    REGROUP = 0x6A730014
+    KEY = 0x6A730000  # folding a long JAX key into a seed
+    UNIFORM = 0x6A730001  # a uniform index
+    SWAP = 0x6A730002  # a step of Fisher-Yates
+    ROTATE = 0x6A730003  # a pair of Feistel rounds
+    TREE = 0x6A730004  # one level of a tree descent
+    ALIAS_POOL = 0x6A730005  # a draw from an alias pool
+    GUMBEL = 0x6A730006  # the noise of Gumbel top-k
+    SERIES = 0x6A730007  # the seed of one series of a stream's epochs
+    EPOCH = 0x6A730008  # the seed of a stream's epoch
+    CYCLE = 0x6A730009  # the seed of one cycle through a shuffle
+    SETTING = 0x6A73000A  # a stream's setting for one step
+    ITEM = 0x6A73000B  # the seed that a stream hands out with an item
+    ROOT = 0x6A73000C  # the root's score in stochastic beam search
+    STEP = 0x6A73000D  # the key of one step of beam search
+    ROW = 0x6A73000E  # the seed of one row of a batch
+    STRATUM = 0x6A73000F  # a point within a stratum
+    WINDOW = 0x6A730010  # a window of an episode
+    BLEND = 0x6A730011  # interleaving a mixture's sources
+    SHARD = 0x6A730012  # the key of one device's shard of a row
+    TIE = 0x6A730013  # the shuffle that breaks ties in top-k
+    REGROUP = 0x6A730014  # regrouping a cycle's items in balanced batches
 
 
 def _rounds(product: Callable[..., tuple[Array, Array]], *key_and_counter: Array) -> Words:
@@ -84,12 +86,15 @@ def _philox(*key_and_counter: Array) -> Words:
 
 
 def _philox_in_64_bits(*key_and_counter: Array) -> Words:
-    """Compute Philox on words held in uint64. Only the low 32 bits of each result are valid."""
+    """The CPU's form of `_philox`, in which one uint64 multiplication gives both words.
+
+    Only the low 32 bits of each result are valid, and `word_primitive` keeps only those.
+    """
 
     def product(x: Array, multiplier: Array) -> tuple[Array, Array]:
-        # Stray upper bits pile up in the words. They are cleared only here, because no other
-        # operation lets them reach the low 32 bits.
-        whole = (x & 2**32 - 1) * multiplier
+        # The upper 32 bits of `x` are junk. That does no harm to XOR or addition, but would spoil
+        # the product's high word.
+        whole = (x & (2**32 - 1)) * multiplier
         return whole >> 32, whole
 
     return _rounds(product, *key_and_counter)
@@ -113,8 +118,7 @@ def derive_seed(seed: Seed, purpose: Purpose, *counters: ArrayLike) -> Seed:
 def seed_of(key: Array) -> Seed:
     """Reduce one typed or raw JAX key, of any implementation, to a 64-bit seed.
 
-    The key's first two words are the seed. A longer key has its other words folded in, two at a
-    time, after padding with a zero if their number is odd.
+    The key's first two words are the seed. Any other words are folded in, two at a time.
     """
     typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
     data = jax.random.key_data(key) if typed else key
@@ -122,7 +126,9 @@ def seed_of(key: Array) -> Seed:
         raise TypeError(f"key must be a PRNG key such as jax.random.key(0), got {key.dtype}")
     if data.ndim != 1:
         raise ValueError(f"expected a single key, got shape {key.shape}; use jax.vmap for many")
-    parts: list[Any] = [*data, *[np.uint32(0)] * (len(data) % 2)]
+    parts: list[Any] = list(data)
+    if len(parts) % 2:
+        parts.append(np.uint32(0))
     seed = Seed(*parts[:2])
     for start in range(2, len(parts), 2):
         seed = derive_seed(seed, Purpose.KEY, *parts[start : start + 2])

@@ -66,7 +66,7 @@ class Weights:
 
     def with_values(self, values: AnyArray) -> "Weights":
         """Wrap other values as the same kind, weights or logits, with no residual."""
-        return Weights(values, None, self.is_log)
+        return Weights(values, is_log=self.is_log)
 
     def take(self, indices: Array) -> "Weights":
         """Return the items at `indices`, which have shape `[*batch, k]`."""
@@ -117,7 +117,7 @@ class Weights:
             if coarse.dtype != np.float32:
                 coarse, error = split_logits(coarse, jnp)
                 fine = fine.astype(np.float32) + error
-            return coarse, fine if self.residual is None else fine + self.residual
+            return coarse, (fine if self.residual is None else fine + self.residual)
         mantissa, exponent = self.mantissa_and_exponent()
         exponent_gap = (exponent - binary_exponent(row_max)).astype(np.float32)
         drawable = mantissa > 0

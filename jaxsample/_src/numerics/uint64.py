@@ -1,8 +1,8 @@
 """Unsigned 64-bit integers as pairs of 32-bit words, so that they work with x64 mode off.
 
-Throughout, a word is a uint32. The arithmetic is exact and elementwise. Division and `reciprocal`
-use binary long division, which takes up to 64 steps, except that a CPU divides in its own 64-bit
-registers. Every other operation takes a few operations on words.
+Throughout, a word is a uint32. The arithmetic is exact and elementwise. `reciprocal` uses binary
+long division, which takes 64 steps. `divide` takes up to as many, except on a CPU, which has 64-bit
+registers for it. Every other operation takes a few operations on words.
 """
 
 from typing import Any, NamedTuple
@@ -37,7 +37,7 @@ def from_ints(values: list[int] | np.ndarray) -> Wide:
 
 
 def to_int(value: Wide) -> int:
-    return int(value.high) << 32 | int(value.low)
+    return (int(value.high) << 32) | int(value.low)
 
 
 def from_word(value: ArrayLike) -> Wide:
@@ -140,10 +140,10 @@ def _long_division(*words: Array) -> tuple[Array, ...]:
 
 def _divide_in_64_bits(*words: Array) -> tuple[Array, ...]:
     """Compute what `_long_division` does, from words that are held in uint64."""
-    value, divisor = words[0] << 32 | words[1], words[2] << 32 | words[3]
+    value, divisor = (words[0] << 32) | words[1], (words[2] << 32) | words[3]
     quotient = lax.div(value, divisor)
     remainder = value - quotient * divisor
-    return quotient >> 32, quotient, remainder >> 32, remainder
+    return quotient >> 32, quotient, remainder >> 32, remainder  # each is then cut to 32 bits
 
 
 _divide = word_primitive(_long_division, _divide_in_64_bits, results=4)
@@ -174,16 +174,17 @@ def bit_length(value: Wide) -> Array:
 
 def split_bits(value: Wide, bits: Array) -> tuple[Array, Array]:
     """Return `divmod(value, 2**bits)`. `bits` must be below 32, and the quotient fit a word."""
-    return value.high << 32 - bits | value.low >> bits, value.low & (np.uint32(1) << bits) - 1
+    quotient = (value.high << (32 - bits)) | (value.low >> bits)
+    return quotient, value.low & ((np.uint32(1) << bits) - 1)
 
 
 def join_bits(upper: Array, lower: Array, bits: Array) -> Wide:
     """Return `upper * 2**bits + lower`, which undoes `split_bits`."""
-    return Wide(upper >> 32 - bits, upper << bits | lower)
+    return Wide(upper >> (32 - bits), (upper << bits) | lower)
 
 
 def shift_left(value: Wide, bits: Array) -> Wide:
     # `bits` is unsigned, so a negative `32 - bits` or `bits - 32` wraps to a huge number. XLA gives
     # zero for a shift by 32 or more, so the terms that do not apply vanish.
-    high = value.high << bits | value.low >> 32 - bits | value.low << bits - 32
+    high = (value.high << bits) | (value.low >> (32 - bits)) | (value.low << (bits - 32))
     return Wide(high, value.low << bits)
