@@ -252,7 +252,7 @@ def check_update(
 
     It returns the arguments that `apply_update_in_place` takes after the tree.
     """
-    return tree._read_update(indices, priorities, where, True)
+    return tree._read_update(indices, priorities, where, check=True)
 
 
 apply_update_in_place = jax.jit(apply_update, donate_argnums=0)
@@ -276,7 +276,10 @@ class WindowSource:
         """Weigh the episodes. Bad input raises an error whose message ends with `error_suffix`."""
         outcome = _weigh_episodes(episodes, spec)
         tree = enforce(
-            "sample_segments", outcome, True, lambda f: episodes.locate(f) + error_suffix
+            "sample_segments",
+            outcome,
+            check=True,
+            locate=lambda f: episodes.locate(f) + error_suffix,
         )
         return cls(tree, episodes.lengths, spec)
 

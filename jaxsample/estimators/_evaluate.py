@@ -68,7 +68,7 @@ def _surrogate(
         return compute_terms(rule, sample, costs, from_others)
 
     dtype = jnp.result_type(costs, sample.log_probs)
-    advantages = costs.astype(dtype)
+    advantages = costs.astype(dtype)  # these give the coefficients, and `costs` give the estimate
     if costs.dtype.kind in "iu" and costs.dtype.itemsize >= 4:
         # A float32 holds 24 bits, so the lowest 8 bits of a wide integer go into the residual.
         advantages, residuals = (costs - costs % 256).astype(dtype), (costs % 256).astype(dtype)
@@ -99,5 +99,7 @@ def weights(sample: Sample, estimator: str | None = None, *, check: Check = True
         check: Raise if the sample does not suit the estimator.
     """
     # The weights do not depend on the costs, so any array of the right shape stands in for them.
-    outcome = compute_terms(rule_for_weights(sample, estimator), sample, sample.log_probs, False)
+    rule = rule_for_weights(sample, estimator)
+    unused_costs, from_others = sample.log_probs, False
+    outcome = compute_terms(rule, sample, unused_costs, from_others)
     return enforce("estimators.weights", outcome, check)[0]

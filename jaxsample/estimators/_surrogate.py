@@ -1,9 +1,11 @@
 """The steps that all estimators share, which turn a formula into a differentiable surrogate.
 
+A sample holds k values. They are independent in `Draws`, and distinct in a `Subset` or a `Beam`.
+
 An estimator's formula gives two vectors, called its terms. With the weights w, `sum(w * cost)`
 estimates the expected cost. With the score coefficients c, `sum(c * grad(log_prob))` estimates the
-part of its gradient that comes from the distribution. `surrogate` is an expression with exactly
-that value, whose gradient is that part plus `sum(w * grad(cost))`.
+part of its gradient that comes from the distribution. `surrogate` equals the first sum, and its
+gradient is the second sum plus `sum(w * grad(cost))`.
 """
 
 import functools
@@ -28,8 +30,9 @@ _TOTAL_PROBABILITY_TOLERANCE = 1e-2
 def read_baseline(baseline: Any, sample: Sample) -> tuple[bool, Any]:
     """Split the `baseline` argument, which is a flag or numbers from any array library, in two.
 
-    The first result says whether to take a baseline from the other values' costs. The second is
-    the caller's own baseline, unconverted, or None if the argument was a flag.
+    The first result is `from_others` for `compute_terms`. The second is the user's own baseline,
+    unconverted, or None if the argument was a flag. It replaces the estimator's, so `from_others`
+    is then False, and the caller must subtract it from the costs that `compute_terms` gets.
     """
     is_flag = isinstance(baseline, bool) or str(getattr(baseline, "dtype", "")).endswith("bool")
     if is_flag or baseline is None:
@@ -54,7 +57,8 @@ def compute_terms(
     """
     if costs.shape != sample.log_probs.shape:
         raise ValueError(f"costs must have shape {sample.log_probs.shape}, got {costs.shape}")
-    sample, costs = lax.stop_gradient((sample._replace(values=None), costs))
+    sample = sample._replace(values=None)  # no formula reads them, so they need not be mapped
+    sample, costs = lax.stop_gradient((sample, costs))
     costs = jnp.where(sample_mask(sample), costs, 0).astype(
         jnp.result_type(costs, sample.log_probs)
     )
@@ -63,6 +67,7 @@ def compute_terms(
         formula = jax.vmap(formula)
     weights, coefficients = formula(sample, costs)
     if not from_others or costs.shape[-1] == 1:  # a single value has no others for a baseline
+        # The formula's coefficients always include its baseline. XLA drops the unused computation.
         coefficients = weights * costs
     return (weights, coefficients), _check_sample(rule, sample)
 
@@ -71,6 +76,7 @@ def _check_sample(rule: Rule, sample: Sample) -> Report:
     """Report a sample that would bias the estimate."""
     if isinstance(sample, Draws):
         return report_worst(fault_where(~sample_mask(sample).all(axis=-1), Fault.DEAD_DRAW))
+    # A repeated value counts twice in this total, and a dropped dead end does not count at all.
     total = jnp.exp(sample.log_probs).sum(axis=-1) + jnp.exp(sample.log_rest)
     faults = [fault_where(~(abs(total - 1) < _TOTAL_PROBABILITY_TOLERANCE), Fault.NOT_DISTINCT)]
     if rule.needs_whole_support:
@@ -100,7 +106,8 @@ def surrogate(
     log_probs, costs = xp.where(mask, sample.log_probs, 0), xp.where(mask, costs, 0)
     # `ratio` is p / stop_gradient(p). It equals 1, and has the derivatives of p, divided by p.
     ratio = xp.exp(log_probs - stop_gradient(log_probs))
-    # `change` equals 0, and carries the derivatives of the costs. With the terms grouped this way,
-    # the gradient in `log_probs` is the coefficients themselves, not a difference of large numbers.
+    # `change` equals 0, and carries the derivatives of the costs. The result is a regrouping of
+    # `ratio * w * cost + (ratio - 1) * (c - w * stop_gradient(cost))`. In that form, the gradient
+    # would add `w * cost` to c and subtract it again, which loses c if the costs are large.
     change = weights * (costs - stop_gradient(costs))
     return (weights * stop_gradient(costs) + (ratio - 1) * coefficients + ratio * change).sum(-1)

@@ -63,15 +63,15 @@ class Balanced(Stream):
                 f"temperature must be from 1 (natural) to inf (equal), got {temperature}"
             )
         self._members, counts = group_by_class(number_classes(labels))
-        self._mixture = Mixture(0, counts, counts ** (1 / temperature), length)
+        unused_seed = 0  # `at` substitutes this stream's seed, so that reseeding replaces only one
+        self._mixture = Mixture(unused_seed, counts, counts ** (1 / temperature), length)
         super().__init__(key, self._mixture.length)
 
     def prepare(self, epoch: Array, key: Array) -> Wide:
         return self._mixture.prepare(epoch, key)
 
     def at(self, prepared: Wide, position: Wide) -> Array:
-        # The mixture's own seed is a placeholder, so that only this stream's seed need be replaced
-        # to reseed it. Its indices are places in `_members`, and are never `Wide`.
+        # The mixture's indices are places in `_members`, and are never `Wide`.
         places: Any = self._mixture._with(_seed=self._seed).at(prepared, position)
         return gather_clipped(jnp.asarray(self._members), places)
 
@@ -107,10 +107,8 @@ class BalancedBatches(Stream):
         classes = read_count(classes_per_batch, "classes_per_batch", 1, len(counts))
         self._shape = classes, read_count(per_class, "per_class", 1, MAX_ITEMS // classes)
         self._order_version = ORDER_VERSION
-        self._counts, self._starts = (
-            counts.astype(np.uint32),
-            (counts.cumsum() - counts).astype(np.int32),
-        )
+        self._counts = counts.astype(np.uint32)
+        self._starts = (counts.cumsum() - counts).astype(np.int32)
         super().__init__(
             key, -(-len(self._members) // math.prod(self._shape)) if length is None else length
         )

@@ -332,6 +332,7 @@ def _read_across_epochs(stream: Stream, epochs: Array, position: Wide) -> _Indic
 
         windows = -((start - end) // width)  # rounded up
         results = lax.fori_loop(np.int32(0), windows, read_window, results)
+        # An epoch number that has overflowed is out of order, so `end` alone might not advance.
         return jnp.maximum(end, start + 1), results
 
     shapes = jax.eval_shape(

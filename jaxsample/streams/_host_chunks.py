@@ -72,7 +72,8 @@ def start_chunk(
 def finish_chunk(chunk: Array | Wide, count: int) -> np.ndarray:
     """Wait for a chunk, and return its first `count` results. A `Wide` becomes int64."""
     if isinstance(chunk, Wide):
-        return np.asarray(chunk.high)[:count].astype(np.int64) << 32 | np.asarray(chunk.low)[:count]
+        high, low = (np.asarray(word)[:count] for word in chunk)
+        return (high.astype(np.int64) << 32) | low
     return np.asarray(chunk)[:count]
 
 

@@ -124,9 +124,8 @@ def _read_proportions(proportions: ArrayInput, count: int) -> np.ndarray:
     rows = read_weights(shares)
     # The forks are built on the host, so this raises at once, even under `jit` or `checks(False)`.
     with jax.ensure_compile_time_eval(), checks(True):
-        enforce(
-            "streams.Mixture", (None, report_worst(build_tree(rows).faults())), True, rows.locate
-        )
+        report = report_worst(build_tree(rows).faults())
+        enforce("streams.Mixture", (None, report), check=True, locate=rows.locate)
     return shares.astype(np.float64)
 
 
@@ -140,7 +139,7 @@ def _build_forks(shares: np.ndarray) -> _Forks:
             left, right = sums[middle] - sums[low], sums[high] - sums[middle]
             light_shares[middle] = math.ceil(min(left, right) / (left + right) * 2**64)
             is_left[middle] = left <= right
-            ranges += (low, middle), (middle, high)
+            ranges += [(low, middle), (middle, high)]
     short_runs = [(2**64 - 1) // share for share in light_shares]
     return _Forks(uint64.from_ints(light_shares), is_left, uint64.from_ints(short_runs))
 

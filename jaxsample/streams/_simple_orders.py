@@ -146,7 +146,8 @@ class Weighted(Stream):
             return key
         tree = build_tree(self._source)
         seed, shuffles_ties = seed_of(key), self._order_version > 1
-        return gumbel_top_k_indices(seed, as_word(0), tree, self._distinct, shuffles_ties)[0]
+        row_number = as_word(0)
+        return gumbel_top_k_indices(seed, row_number, tree, self._distinct, shuffles_ties)[0]
 
     def at(self, prepared: Array, position: Wide) -> Array:
         if self._distinct:

@@ -60,7 +60,7 @@ class StepAndRank(NamedTuple):
         if replicas is None:
             if rank is not None:
                 raise TypeError("rank needs num_replicas")
-            return cls(step, np.int32(0))
+            return cls(step, rank=np.int32(0))
         if rank is None or isinstance(rank, jax.core.Tracer):
             return cls(step, rank)
         return cls(step, np.int32(read_count(rank, "rank", 0, replicas - 1)))

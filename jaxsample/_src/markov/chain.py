@@ -84,23 +84,23 @@ class MarkovChain:
         cls, matrix: ArrayInput, *, empty_rows: str = "raise", check: Check = True
     ) -> "MarkovChain":
         """Prepare a dense matrix of weights, in O(matrix) time and 16 bytes for each entry."""
-        return cls._from_dense("from_matrix", matrix, None, empty_rows, check)
+        return cls._from_dense("from_matrix", empty_rows, check, matrix=matrix)
 
     @classmethod
     def from_logits(
         cls, logits: ArrayInput, *, empty_rows: str = "raise", check: Check = True
     ) -> "MarkovChain":
         """Like `from_matrix`, for unnormalised log-probabilities. `-inf` rules out a step."""
-        return cls._from_dense("from_logits", None, logits, empty_rows, check)
+        return cls._from_dense("from_logits", empty_rows, check, logits=logits)
 
     @classmethod
     def _from_dense(
         cls,
         name: str,
-        matrix: ArrayInput | None,
-        logits: ArrayInput | None,
         empty_rows: str,
         check: Check,
+        matrix: ArrayInput | None = None,
+        logits: ArrayInput | None = None,
     ) -> "MarkovChain":
         empty_rows_stay = empty_rows == "stay"
         weights = read_matrix(
@@ -178,7 +178,8 @@ class MarkovChain:
         """
         require_square("simulate", self.shape)
         origin = read_state_action(self.shape[:-1], states, actions)
-        locate = functools.partial(locate_state_action, self.shape[:-1], states, actions, None)
+        where = None
+        locate = functools.partial(locate_state_action, self.shape[:-1], states, actions, where)
         outcome = _simulate(key, self, origin, read_count(num_steps, "num_steps"))
         return enforce("MarkovChain.simulate", outcome, check, locate)
 
@@ -263,7 +264,8 @@ def _build_dense(weights: Weights, empty_rows_stay: bool) -> tuple[MarkovChain, 
 @compiled("shape")
 def _build_sparse(edges: Edges, shape: tuple[int, ...]) -> tuple[MarkovChain, Report]:
     alias_pool, report = build_sparse_pool(edges, shape[:-1])
-    return MarkovChain(alias_pool, None, find_sinks(alias_pool, edges, shape), shape), report
+    is_sink = find_sinks(alias_pool, edges, shape)
+    return MarkovChain(alias_pool, _log_probs=None, _is_sink=is_sink, shape=shape), report
 
 
 @compiled()
@@ -295,7 +297,7 @@ def _hitting_times(
     key: Array, chain: MarkovChain, states: Array, targets: Array, max_steps: Array
 ) -> tuple[Array, Report]:
     _require_unbatched(chain)
-    size, faults = chain.shape[0], StateAction(states, None).faults(chain.shape)
+    size, faults = chain.shape[0], StateAction(states, actions=None).faults(chain.shape)
     if targets.dtype != bool:
         faults.append(fault_where(~in_range(targets, size), Fault.INDEX_RANGE))
         if planned_size(targets.shape) > tuning.MAX_COMPARED_TARGETS:

@@ -132,7 +132,7 @@ def _find_hitting_times(
     def simulate_stretch(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         steps_done, states, times = carry
         steps = steps_done + counters((steps_per_test,))
-        path = _simulate_paths(lanes, table, seed, StateAction(states, None), steps)
+        path = _simulate_paths(lanes, table, seed, StateAction(states, actions=None), steps)
         return (
             steps_done + steps_per_test,
             path[-1],
@@ -175,7 +175,7 @@ def _one_chain_at_a_time(
     # the states and axis 1 of the actions, whose axis 0 is the step.
     simulate = jax.custom_batching.sequential_vmap(simulate)
     for _ in chain_numbers.shape:
-        simulate = jax.vmap(simulate, (None, None, StateAction(0, 1), None, 0), out_axes=1)
+        simulate = jax.vmap(simulate, in_axes=(None, None, StateAction(0, 1), None, 0), out_axes=1)
     return simulate(table, seed, start, steps, chain_numbers)
 
 

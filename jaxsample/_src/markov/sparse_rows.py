@@ -100,11 +100,11 @@ def read_edges(matrix: Any, empty_rows_stay: bool) -> Edges:
     # NumPy sorts far quicker than XLA's CPU backend, so only traced entries are handled in JAX.
     xp: ModuleType = np
     if hasattr(matrix, "tocoo"):
-        _require_entries(matrix.nnz, 0)
+        _require_entries(matrix.nnz, minimum=0)
         entries = matrix.tocoo()
         coordinates, values = entries.coords, entries.data
     else:
-        _require_entries(matrix.data.size, 0)
+        _require_entries(matrix.data.size, minimum=0)
         entries = matrix.to_bcoo() if hasattr(matrix, "to_bcoo") else matrix
         if entries.n_batch or entries.n_dense:
             entries = entries.update_layout(n_batch=0, n_dense=0)
@@ -115,10 +115,10 @@ def read_edges(matrix: Any, empty_rows_stay: bool) -> Edges:
         rows, successors = _flatten_coordinates(xp, coordinates, shape)
         if empty_rows_stay:
             rows, successors, values = _with_self_loops(xp, rows, successors, values, shape)
-    _require_entries(len(values), 1)
+    _require_entries(len(values), minimum=1)
     order: AnyArray
     if xp is np:  # the row and the successor are packed into one 64-bit sort key
-        order = np.argsort(rows.astype(np.int64) << 32 | successors.view(np.uint32), stable=True)
+        order = np.argsort((rows.astype(np.int64) << 32) | successors.view(np.uint32), stable=True)
     else:
         order = jnp.lexsort((successors, rows))
     rows, row_count = rows[order], math.prod(shape[:-1])
@@ -144,7 +144,8 @@ def _flatten_coordinates(
         part = coordinates[axis].astype(np.int32)
         is_in_range &= in_range(part, size)
         rows = rows * size + part if axis < len(shape) - 1 else rows
-    return xp.where(is_in_range, rows, np.int32(math.prod(shape[:-1]))), part
+    successors = part  # the index on the last axis
+    return xp.where(is_in_range, rows, np.int32(math.prod(shape[:-1]))), successors
 
 
 def _with_self_loops(
@@ -227,9 +228,12 @@ def _pairwise_run_sums(masses: Array, runs: Array, run_count: int) -> Array:
         sums += jnp.where(has_partner, gather_clipped(sums, positions + stride), 0)
         return sums, 2 * stride, has_partner.any()
 
+    def found_partners(carry: tuple[Array, Array, Array]) -> Array:
+        return carry[2]
+
     start = lax.stop_gradient(masses), jnp.int32(1), jnp.bool_(True)
     start = tree_varying_like(start, runs)
-    sums, _, _ = lax.while_loop(lambda carry: carry[2], add_partners, start)
+    sums, _, _ = lax.while_loop(found_partners, add_partners, start)
     # A `while_loop` has no reverse-mode derivative, so an ordinary sum supplies the derivatives.
     ordinary = jax.ops.segment_sum(masses, runs, indices_are_sorted=True, num_segments=run_count)
     return with_derivatives_of(gather_clipped(ordinary, runs), sums)

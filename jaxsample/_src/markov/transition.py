@@ -51,7 +51,7 @@ def transition(
         check: Raise on bad values. Without it, they give `iinfo(int32).max`.
 
     Returns:
-        int32 successors below M, in the shape of `states`.
+        int32 successors below M, in the shape of `states`, broadcast against any `actions`.
 
     Examples:
         >>> js.transition(jax.random.key(0), [[0, 2], [3, 0]], [0, 1, 1])

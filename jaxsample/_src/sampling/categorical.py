@@ -21,6 +21,8 @@ from jaxsample._src.numerics.philox import seed_of
 from jaxsample._src.numerics.rescaled_weights import Weights
 from jaxsample._src.types import AnyArray, ArrayInput, AxisName, Shape
 
+EVERY_ROW = None  # the `where` that leaves out no row
+
 
 def categorical(
     key: Array,
@@ -116,7 +118,7 @@ def draw_from_trees(key: Array, tree: WeightTree, shape: tuple[int, ...]) -> Arr
     height = cheapest_pool_height(tree.weights, planned_size(shape + tree.row_max.shape))
     return map_rows(
         lambda row_number, row: draw_by_pool_and_descent(
-            row, seed, (draw_numbers, row_number), (), height
+            row, seed, (draw_numbers, row_number), row=(), height=height
         ),
         tree.row_max.shape,
         tree,

@@ -98,7 +98,7 @@ def _unweighted_indices(
     _require_large_enough_population(int(size), shape, replace)
     if isinstance(size, int) and not replace:
         return permutation_prefix(key, size, shape)
-    return draw_for_traced_size(key, np.int32(size), shape)[0]
+    return draw_for_traced_size(key, np.int32(size), shape)[0]  # the size is already checked
 
 
 def _weighted_indices(

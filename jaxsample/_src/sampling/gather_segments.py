@@ -66,13 +66,13 @@ def _gather(
     if starts is None:
         ends = prefix_sum(lengths)
         steps = gather_clipped(ends - lengths, segments.episode)[:, None] + offsets
-        mismatches += ~in_range(ends, capacity + 1), lengths < 0
+        mismatches += [~in_range(ends, capacity + 1), lengths < 0]
     else:
         episode_start = gather_clipped(starts, segments.episode)[:, None]
         until_wrap = capacity - episode_start
         steps = jnp.where(offsets < until_wrap, episode_start + offsets, offsets - until_wrap)
         # Only the episodes that were drawn are checked, as a ring's unused slots may hold anything.
-        mismatches += ~in_range(episode_start, capacity), length > capacity
+        mismatches += [~in_range(episode_start, capacity), length > capacity]
 
     def cut_windows(leaf: Array) -> Array:
         mask = jnp.expand_dims(segments.mask, range(2, leaf.ndim + 1))

@@ -44,8 +44,8 @@ def draw_weighted(
     """Draw indices from `[*batch, n]` weights, for the public function `name`.
 
     The result is `[*batch, *shape]` if `must_avoid_repeats`, and otherwise `[*shape, *batch]`.
-    With `allow_short`, a row with too few non-zero weights is no error, and the slots that it
-    cannot fill hold `BAD_INDEX`.
+    With `allow_short`, a row needs only one non-zero weight, and the slots that it cannot fill hold
+    `BAD_INDEX`. That option is ignored if the items are split over devices.
     """
     count = math.prod(shape)
     if not must_avoid_repeats(count, replace):

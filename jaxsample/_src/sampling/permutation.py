@@ -45,7 +45,7 @@ def permutation(key: Array, x: ArrayInput, axis: int = 0, independent: bool = Fa
     """
     items = None if is_symbolic(x) else read_array(x)
     if items is None or not items.ndim:
-        normalize_axis_index(axis, 1)
+        normalize_axis_index(axis, 1)  # raises unless `axis` suits a vector
         size = read_length(x, "x")
         return permutation_prefix(key, size, (size,))
     axis = normalize_axis_index(axis, items.ndim)
@@ -143,7 +143,7 @@ def _permuted(
     """
     seed = seed_of(unspent_key)
     if static_size is None:
-        faults = size_faults(size, 0)
+        faults = size_faults(size, needed=0)
         is_in_range = in_range(positions, size.astype(np.int32)) & (faults == 0)
         indices = shuffle_int32(seed, size, positions)
     else:

@@ -33,7 +33,7 @@ from jaxsample._src.numerics.philox import Purpose, Seed, derive_seed, random_wo
 from jaxsample._src.numerics.rescaled_weights import Weights, is_valid_total
 from jaxsample._src.numerics.uint64 import Wide
 from jaxsample._src.numerics.variates import fraction_as_float, scale_fraction
-from jaxsample._src.sampling.categorical import draw_from_whole_rows
+from jaxsample._src.sampling.categorical import EVERY_ROW, draw_from_whole_rows
 from jaxsample._src.types import ArrayInput
 
 _SCHEMES = "systematic", "stratified", "residual", "multinomial"
@@ -84,12 +84,12 @@ def _resample(
 ) -> tuple[Array, Report]:
     """Resample each row. `masses` is given only if 64-bit input became integers on the host."""
     if scheme == "multinomial":
-        indices, report = draw_from_whole_rows(key, weights, (n,), None)
+        indices, report = draw_from_whole_rows(key, weights, (n,), EVERY_ROW)
         return jnp.moveaxis(indices, 0, -1), report
 
     def resample_row(row_number: Array, tree: WeightTree, masses: Wide | None) -> Array:
         seed = derive_seed(seed_of(key), Purpose.ROW, row_number)
-        masses = masses or _integer_masses(tree)
+        masses = _integer_masses(tree) if masses is None else masses
         # These are 64-bit prefix sums. Where the sum of the low words wraps around, it is less than
         # the word just added, and that comparison gives the carry into the high word.
         low = prefix_sum(masses.low)
@@ -151,5 +151,6 @@ def _resample_residual(seed: Seed, masses: Wide, sums: Wide, n: int) -> Array:
     # Rounding up gives even a zero mass a tiny remainder, which must not be drawn.
     remainders = jnp.where((masses.high | masses.low) > 0, fraction_as_float(*fraction), 0)
     # The number of draws needed is traced, so n are made, and the copies replace the first ones.
-    drawn, _ = draw_from_whole_rows(jnp.stack(seed), Weights(materialize(remainders)), (n,), None)
+    key = jnp.stack(seed)
+    drawn, _ = draw_from_whole_rows(key, Weights(materialize(remainders)), (n,), EVERY_ROW)
     return jnp.where(lax.iota(np.int32, n) < ends[-1], expand_runs(ends, n), drawn)

@@ -32,7 +32,7 @@ from jaxsample._src.numerics import uint64
 from jaxsample._src.numerics.float_bits import power_of_two
 from jaxsample._src.numerics.philox import seed_of
 from jaxsample._src.numerics.rescaled_weights import Weights
-from jaxsample._src.sampling.categorical import draw_from_whole_rows
+from jaxsample._src.sampling.categorical import EVERY_ROW, draw_from_whole_rows
 from jaxsample._src.types import AnyArray, ArrayInput, Shape
 
 _MAX_ALPHA = 16  # the exponent of `priority ** alpha` must fit in int16
@@ -171,7 +171,8 @@ class SumTree:
         The check comes before the tree is touched. A traced check passes its result through a
         `cond`, which would cost O(n) if that result were the tree.
         """
-        (indices_read, old), values = self._read_items(indices), read_reals(new_weights, "weights")
+        indices_read, old = self._read_items(indices)
+        values = read_reals(new_weights, "weights")
         mask = read_where(where, indices_read.shape)
 
         def locate(fault: Fault) -> str:
@@ -188,7 +189,9 @@ class SumTree:
 @compiled("alpha")
 def _build(weights: Scaled, alpha: float) -> tuple[SumTree, Report]:
     items, faults = sum_tree_layers.as_items(weights, alpha)
-    tree = SumTree(sum_tree_layers.build(items), len(faults), alpha)
+    tree = SumTree(
+        sum_tree_layers.build(items), size=len(faults), alpha=alpha
+    )  # a code for each item
     return tree, report_worst(faults, preposition="at index")
 
 
@@ -237,7 +240,8 @@ def _sample(
     )
     if not stratified and planned_size(shape) >= min_bulk_draws:
         scales = power_of_two(sums[0].exponent.astype(np.int32) - sums[-1].exponent)
-        return draw_from_whole_rows(key, Weights(sums[0].mantissa * scales), shape, None)[0], report
+        masses = Weights(sums[0].mantissa * scales)
+        return draw_from_whole_rows(key, masses, shape, EVERY_ROW)[0], report
     strata = jax.core.max_dim(math.prod(shape), 1) if stratified else 1
     position = uint64.from_word(counters(shape))
     return draw_by_priority(sums, seed_of(key), position, strata), report

@@ -5,7 +5,7 @@ sequences go on, and with which tokens. The algorithms are explained there.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,14 +36,19 @@ from jaxsample._src.types import AnyArray, ArrayInput
 Step = Callable[[Any, Array, Array], tuple[Array, Any]]
 """A model's step for one sequence: `(state, previous_token, index) -> (logits, state)`."""
 
-_Carry = tuple[BeamState, Any, Array]
-"""What one step hands to the next: the beams, and each beam's model state and last token."""
-
 _PUBLIC_NAMES = {
     "stochastic": "stochastic_beam_search",
     "plain": "beam_search",
     "ancestral": "ancestral_sampling",
 }
+
+
+class _Carry(NamedTuple):
+    """What one step hands to the next: the beams, and each beam's model state and last token."""
+
+    beams: BeamState
+    states: Any
+    tokens: Array
 
 
 def stochastic_beam_search(
@@ -63,25 +68,29 @@ def stochastic_beam_search(
     other slots are masked. Log-probabilities are differentiable in `state`, and in everything that
     `step` closes over.
 
+    As under `jax.jit`, a step function is traced once, so later changes to a variable that it reads
+    go unnoticed. Pass parameters that change as arguments of a `jax.tree_util.Partial`. A bound
+    method, or an object that is not a pytree of arrays, is traced anew in each call, which is slow.
+
     Args:
         key: A PRNG key, typed or raw.
         k: How many sequences to draw.
         step: A pure function `(state, previous_token, index) -> (logits, state)` for one
             sequence. A logit of `-inf` masks a token. For vocabularies of different sizes, give
             a list with one function for each step. A prefix whose logits are all `-inf` is
-            dropped. As under `jax.jit`, a function is traced once, so pass parameters that
-            change in a `jax.tree_util.Partial`. An object or a bound method is traced anew in
-            each call.
+            dropped.
         state: Any pytree of arrays, for one sequence.
         num_steps: The length of the sequences.
         start_token: The `previous_token` of the first step.
         end_token: A token that ends a sequence, and pads it from there on. Once every
-            sequence has ended, `step` is not run again.
+            sequence has ended, the remaining steps are skipped. But a list of functions under `jit`
+            runs every step, and a search under `vmap` may do so too.
         check: Raise on bad logits. Without it, they give tokens of `iinfo(int32).max` and NaN
             log-probabilities.
 
     Returns:
-        A `Subset` whose values are `[k, num_steps]`.
+        A `Subset` whose `values` are `[k, num_steps]`. Its `log_probs` and `mask` are `[k]`, and
+        `mask` is False for a slot that holds no sequence of its own.
 
     Examples:
         >>> def coin(state, token, index):
@@ -158,18 +167,18 @@ def _search(
         outcome = call_compiled(_search_with_one_function, step, arrays, settings)
     elif is_tracing():
         # The caller is tracing a program, so the search becomes part of that.
-        outcome = _search_loop([step] if callable(step) else list(step), *arrays, *settings)
+        steps = [step] if callable(step) else list(step)
+        outcome = _search_loop(steps, *arrays, *settings, uses_scan=callable(step))
     else:
-        # A compiled loop could not be reused, so compile only the model, and loop in Python.
-        given = [step] if callable(step) else step
-        steps = list(map(with_own_jit, given)) * (num_steps // len(given))
-        outcome = _search_loop(steps, *arrays, *settings)
+        # The whole loop would have to be compiled in every call, so only the model is compiled.
+        steps = [with_own_jit(step)] * num_steps if callable(step) else [*map(with_own_jit, step)]
+        outcome = _search_loop(steps, *arrays, *settings, uses_scan=False)
     return enforce(_PUBLIC_NAMES[method], outcome, check)
 
 
 def _search_with_one_function(step: Step, *arguments: Any) -> tuple[Any, Report]:
     """Adapt `_search_loop` to `call_compiled`, which passes one model rather than a list."""
-    return _search_loop([step], *arguments)
+    return _search_loop([step], *arguments, uses_scan=True)
 
 
 def _search_loop(
@@ -181,27 +190,29 @@ def _search_loop(
     num_steps: int,
     end_token: int | None,
     method: Method,
+    *,
+    uses_scan: bool,
 ) -> tuple[Any, Report]:
     """Run every step, and return the sample with its fault report.
 
-    If `steps` has a function for each step, they are called in a Python loop. Otherwise it has a
-    single function, which runs in a `scan`.
+    With `uses_scan`, `steps` holds one function for all steps. Without it, `steps` holds a function
+    for each step, and they are called in a Python loop.
     """
     key, padding = consume_key(key), Backpointers.padding(k, end_token)
 
     def extend(function: Step, carry: _Carry, index: Any) -> tuple[_Carry, Backpointers]:
         beams, states, tokens = carry
-        logits, states = jax.vmap(function, (0, 0, None))(states, tokens, index)
+        logits, states = jax.vmap(function, in_axes=(0, 0, None))(states, tokens, index)
         rows = read_weights(logits=logits, keeps_tiny=True)
         beams, backpointers = advance_beams(key, index, beams, rows, end_token, method)
         if method != "ancestral":  # an independent sequence is always its own parent
             states = jax.tree.map(lambda leaf: take(leaf, backpointers.parents, 0), states)
-        return (beams, states, backpointers.tokens), backpointers
+        return _Carry(beams, states, backpointers.tokens), backpointers
 
     def extend_unless_finished(carry: _Carry, index: Array) -> tuple[_Carry, Backpointers]:
         if end_token is None:
             return extend(steps[0], carry, index)
-        is_running = in_any_lane(~carry[0].is_finished())
+        is_running = in_any_lane(~carry.beams.is_finished())
         if shard_axes := jax.sharding.get_abstract_mesh().manual_axes:
             # The model may use collectives, so all shards must take the same branch.
             is_running = lax.pmax(is_running.astype(np.int32), shard_axes) > 0
@@ -209,8 +220,8 @@ def _search_loop(
         return lax.cond(is_running, lambda: extend(steps[0], carry, index), lambda: unchanged)
 
     states, tokens = jax.tree.map(lambda leaf: lax.broadcast(leaf, (k,)), (state, start_token))
-    carry: _Carry = initial_beams(key, k, method), states, tokens
-    if len(steps) < num_steps:
+    carry = _Carry(initial_beams(key, k, method), states, tokens)
+    if uses_scan and num_steps > 1:  # a single step needs no loop
         indices = lax.iota(np.int32, num_steps)
         carry = _match_body_types(carry, lambda start: extend(steps[0], start, indices[0])[0])
         carry, backpointers = lax.scan(extend_unless_finished, carry, indices)
@@ -218,11 +229,11 @@ def _search_loop(
         history = [padding] * num_steps
         for index, function in enumerate(steps):
             carry, history[index] = extend(function, carry, np.int32(index))
-            is_finished = end_token is not None and carry[0].is_finished()
+            is_finished = end_token is not None and carry.beams.is_finished()
             if not isinstance(is_finished, jax.core.Tracer) and is_finished:
                 break
         backpointers = jax.tree.map(lambda *parts: jnp.stack(parts), *history)
-    return backtrack(carry[0], backpointers, method)
+    return backtrack(carry.beams, backpointers, method)
 
 
 def _match_body_types(carry: _Carry, body: Callable[[_Carry], _Carry]) -> _Carry:

@@ -116,11 +116,17 @@ def initial_beams(key: Array, k: int, method: Method) -> BeamState:
     # but the wrong distribution for the threshold, which estimators use.
     high, low, _, _ = random_words(seed_of(key), Purpose.ROOT)
     scores = DoubleFloat(zeros - jnp.log(standard_exponential(high, low)), zeros).where(is_live)
-    minus_infinity, no_fault = jnp.float32(-np.inf), jnp.int32(0)
+    minus_infinity, zero = jnp.float32(-np.inf), jnp.int32(0)
     log_probs = DoubleFloat(zeros, zeros).where(is_live)
     threshold = DoubleFloat(minus_infinity, jnp.float32(0))
     return BeamState(
-        log_probs, scores, jnp.zeros(k, bool), minus_infinity, threshold, no_fault, no_fault
+        log_probs,
+        scores,
+        has_ended=jnp.zeros(k, bool),
+        log_rest=minus_infinity,
+        threshold=threshold,
+        fault=zero,
+        faulty_step=zero,
     )
 
 
@@ -288,9 +294,8 @@ def _keep_best(
         # has the score of the best pruned prefix, and there is no need to expand it.
         threshold=_select(_is_at_least(best_pruned, beams.threshold), best_pruned, beams.threshold),
     )
-    return kept, Backpointers(
-        jnp.minimum(best // count, k - 1), gather_clipped(children.values.ravel(), best)
-    )
+    parents = jnp.minimum(best // count, k - 1)  # the two padding candidates belong to no beam
+    return kept, Backpointers(parents, gather_clipped(children.values.ravel(), best))
 
 
 @compiled("method")

@@ -2,7 +2,8 @@
 
 One shared `jax.jit` would hold every model that it had seen, and its compiled code, until the
 process ended. Here each model function gets a `jit` of its own, which is freed along with the
-function.
+function. Callable pytrees are the exception. They are all arguments of the one function `_call`, so
+their code is kept, although their arrays are not.
 """
 
 import inspect
@@ -25,8 +26,9 @@ def can_reuse_trace(model: Model) -> bool:
     """Return whether one trace of the model can be cached, and used for later calls.
 
     It can for a function, and for a callable pytree whose leaves are all arrays. Any other object,
-    or a bound method, may have changed since it was traced. The cache also needs a weak reference
-    to the function in a `Partial`.
+    or a bare bound method, may have changed since it was traced. A `Partial` is such a pytree, and
+    JAX treats its function as static. So even a bound method is trusted there, provided that the
+    cache can hold a weak reference to its instance.
     """
     if isinstance(model, Partial) and not _supports_weakref(_owner(model.func)):
         return False
@@ -39,8 +41,8 @@ def call_compiled(
 ) -> Any:
     """Return `program(model, *arrays, *settings)`, computed under a cached `jit`.
 
-    The model must satisfy `can_reuse_trace`. `settings` are static, while `arrays` and the model's
-    own arrays are traced.
+    `program` is the code that calls the model, such as a search loop. The model must satisfy
+    `can_reuse_trace`. `settings` are static, while `arrays` and the model's own arrays are traced.
     """
     function, arguments, keywords = _split_model(model)
     owner = _owner(function)
@@ -61,7 +63,8 @@ def call_compiled(
 def with_own_jit(model: Model) -> Model:
     """Wrap the model in a `jit` of its own, whose code JAX frees along with the function.
 
-    If its trace cannot be reused, the model is wrapped in a new function, so JAX traces it afresh.
+    Unlike `call_compiled`, this compiles only the model, and accepts any. If its trace cannot be
+    reused, the model is wrapped in a new function, so JAX traces it afresh.
     """
     if not can_reuse_trace(model):
         return jax.jit(lambda *arguments: model(*arguments))
@@ -73,9 +76,10 @@ def _split_model(model: Model) -> tuple[Model, tuple[Any, ...], dict[str, Any]]:
     """Return the model's function, and the positional and keyword arguments bound to it."""
     if isinstance(model, Partial):
         return model.func, model.args, model.keywords
-    if jax.tree_util.all_leaves([model]):
-        return model, (), {}
-    return _call, (model,), {}  # a callable pytree, such as an Equinox module
+    is_pytree = not jax.tree_util.all_leaves([model])
+    if is_pytree:  # such as an Equinox module
+        return _call, (model,), {}
+    return model, (), {}
 
 
 def _call(model: Model, *arguments: Any) -> Any:

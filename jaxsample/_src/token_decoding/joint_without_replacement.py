@@ -96,7 +96,8 @@ def _joint_without_replacement(key: Array, weights: Weights, k: int) -> tuple[Su
         ) -> tuple[BeamState, Backpointers]:
             index, row = inputs
             rows = jax.tree.map(lambda part: lax.broadcast(part, (k,)), row)
-            return advance_beams(row_key, index, beams, rows, None, "stochastic")
+            end_token = None
+            return advance_beams(row_key, index, beams, rows, end_token, "stochastic")
 
         start = initial_beams(row_key, k, "stochastic")
         start = tree_varying_like(start, row_key, logits)
