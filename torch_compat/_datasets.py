@@ -85,7 +85,8 @@ def _key_in_parent(subset: data.Subset, key: Any) -> Any:
 
 def _fetch_from_concat(concat: data.ConcatDataset, key: Any) -> Any:
     """`concat[key]`. A batch is split by source dataset, and the results are joined again."""
-    index, ends = key.index if isinstance(key, Item) else key, concat.cumulative_sizes
+    index = key.index if isinstance(key, Item) else key
+    ends = concat.cumulative_sizes
     if not _is_batch(index):
         index = range(ends[-1])[index]  # checks it, and counts a negative one from the end
         source = bisect.bisect_right(ends, index)
@@ -98,7 +99,8 @@ def _fetch_from_concat(concat: data.ConcatDataset, key: Any) -> Any:
     if ((indices < 0) | (indices >= starts[-1])).any():
         raise IndexError(f"a batch's indices must be between 0 and {starts[-1] - 1}")
     sources = torch.bucketize(indices, torch.tensor(starts), right=True) - 1
-    parts, (used_sources, sizes) = [], sources.unique(return_counts=True)
+    used_sources, sizes = sources.unique(return_counts=True)
+    parts = []
     for source in used_sources.tolist():
         in_source = sources == source
         part: Any = as_batch(indices[in_source] - starts[source])

@@ -201,7 +201,8 @@ def _narrow_losslessly(tensor: torch.Tensor) -> torch.Tensor:
     if jax.enable_x64.value or tensor.dtype not in _NARROW_DTYPES:
         return tensor
     narrow = tensor.to(_NARROW_DTYPES[tensor.dtype])
-    if not ((narrow.to(tensor.dtype) == tensor) | (tensor != tensor)).all():
+    is_nan = tensor != tensor
+    if not ((narrow.to(tensor.dtype) == tensor) | is_nan).all():
         raise ValueError(
             f"this {tensor.dtype} tensor has values that {narrow.dtype} cannot hold: "
             "turn on jax_enable_x64, or convert it yourself"

@@ -45,7 +45,8 @@ def draw_on_host(
         locate: Describes where a fault lies, for the error message. By default, the position is
             given within `input`.
     """
-    weights = np.ascontiguousarray(read_weights_or_logits(to_host(input), None)[0], np.float64)
+    host_input, _ = read_weights_or_logits(weights=to_host(input), logits=None)
+    weights = np.ascontiguousarray(host_input, np.float64)
     if is_distinct:
         require_enough_items(count, weights.shape[-1])
     row_max = weights.max(-1, keepdims=True)

@@ -40,9 +40,8 @@ def as_logits(values: ArrayInput | None) -> Tensor | None:
     """
     tensor = None if values is None else as_tensor(values)
     if tensor is not None and not tensor.is_floating_point() and tensor.itemsize >= 4:
-        return torch.tensor(read_weights_or_logits(None, to_host(tensor))[0]).to(
-            tensor.device, torch.float64
-        )
+        logits, _ = read_weights_or_logits(weights=None, logits=to_host(tensor))
+        return torch.tensor(logits).to(tensor.device, torch.float64)
     return as_floats(tensor)
 
 

@@ -106,7 +106,7 @@ class MarkovChain:
             chain = cls(shape, build, values, formula)
         else:
             prepare = functools.partial(js.MarkovChain.from_sparse, matrix, empty_rows=empty_rows)
-            chain = cls(np.shape(matrix), lambda _: prepare(), torch.empty(0), None)
+            chain = cls(np.shape(matrix), lambda _: prepare(), torch.empty(0), formula=None)
         chain._jax_chain()
         return chain
 

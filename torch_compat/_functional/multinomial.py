@@ -1,7 +1,7 @@
 """An exact replacement for `torch.multinomial`.
 
 The draw is a torch custom op, so `torch.compile` does not trace into it and `torch.vmap` uses the
-rule below. The op draws on the host if the input is small or JAX cannot run, and otherwise in JAX.
+rule below. The op draws on the host for small CPU input or if JAX cannot run, and otherwise in JAX.
 """
 
 import math
@@ -81,7 +81,9 @@ def _draw_in_jax(
 ) -> Tensor:
     def draw_indices(key: Array, weights: AnyArray) -> Array:
         replace = not is_distinct
-        return draw_weighted("multinomial", key, weights, (count,), replace, True, allow_short)
+        return draw_weighted(
+            "multinomial", key, weights, (count,), replace, check=True, allow_short=allow_short
+        )
 
     indices = call_jax(draw_indices, key, input)
     # JAX puts draws with replacement on the first axis, and torch puts them on the last.
@@ -130,7 +132,8 @@ def _(
         rows = input.movedim(input_axis, 0)
         return _multinomial_op(rows, key, count, replacement, allow_short), 0
     if replacement or count == 1:  # the lanes share their weights, so one long draw is split up
-        drawn = _multinomial_op(input, key, info.batch_size * count, True, allow_short)
+        total = info.batch_size * count
+        drawn = _multinomial_op(input, key, total, replacement=True, allow_short=allow_short)
         return drawn.unflatten(-1, (info.batch_size, count)), input.ndim - 1
     rows = input.expand(info.batch_size, *input.shape)
-    return _multinomial_op(rows, key, count, False, allow_short), 0
+    return _multinomial_op(rows, key, count, replacement, allow_short), 0

@@ -69,7 +69,7 @@ def whole_support(
     *, weights: ArrayInput | None = None, logits: ArrayInput | None = None
 ) -> js.Beam:
     """As `jaxsample.whole_support`."""
-    return _sample_rows(lambda _, **rows: js.whole_support(**rows), weights, logits, None)
+    return _sample_rows(lambda _, **rows: js.whole_support(**rows), weights, logits, key=None)
 
 
 def joint_without_replacement(
@@ -140,7 +140,8 @@ def beam_search(
 ) -> js.Beam:
     """Keep the k likeliest prefixes at each step. See `stochastic_beam_search` for arguments."""
     search = k, step, state, num_steps, start_token, end_token, reorder
-    return _search("plain", np.zeros(2, np.uint32), *search)
+    unused_key = np.zeros(2, np.uint32)
+    return _search("plain", unused_key, *search)
 
 
 def ancestral_sampling(
@@ -188,8 +189,10 @@ def _search(
     tokens = torch.as_tensor(start_token).expand(k).clone()
     if reorder is None:  # copy the state of one sequence to all k beams
         one_beam = _pytree.tree_map_only(torch.Tensor, lambda leaf: leaf[None], state)
-        state, reorder = _take_rows(one_beam, torch.zeros(k, dtype=torch.int64)), _take_rows
-    beams, history = call_jax(lambda key: initial_beams(key, k, method), key), []
+        state = _take_rows(one_beam, torch.zeros(k, dtype=torch.int64))
+        reorder = _take_rows
+    beams = call_jax(lambda key: initial_beams(key, k, method), key)
+    history = []
     log_probs = torch.zeros(())
     for index in range(num_steps):
         logits, state = step(state, tokens, index)

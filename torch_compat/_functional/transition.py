@@ -1,7 +1,8 @@
 """An exact `torch.multinomial(matrix[states], 1)`, which copies no rows when it runs in JAX.
 
 As in `multinomial`, the draw is a torch custom op, so that it works under `torch.compile` and
-`torch.vmap`. The op draws on the host if it needs few rows or JAX cannot run, and otherwise in JAX.
+`torch.vmap`. The op draws in JAX, unless JAX cannot run or the matrix is on the CPU and the host
+is quicker.
 """
 
 import functools
@@ -58,7 +59,7 @@ def transition(
         generator: The source of randomness; by default, torch's global generator.
 
     Returns:
-        int64 successors in the shape of `states`, on the matrix's device.
+        int64 successors in the broadcast shape of `states` and `actions`, on the matrix's device.
 
     Raises:
         SamplingError: A row that is drawn from is bad, or an index is out of range.
@@ -91,8 +92,8 @@ def _transition_op(
         num_chains = math.prod(_shape_of_chains(states, actions))
         is_small = num_chains * matrix.shape[-1] <= MAX_HOST_DRAW_SIZE
         # For JAX, all of a 64-bit matrix would be narrowed, however few of its rows are needed.
-        needs_few_rows = matrix.itemsize == 8 and num_chains < math.prod(matrix.shape[:-1])
-        if (matrix.is_cpu and (is_small or needs_few_rows)) or not can_compute():
+        wastes_narrowing = matrix.itemsize == 8 and num_chains < math.prod(matrix.shape[:-1])
+        if (matrix.is_cpu and (is_small or wastes_narrowing)) or not can_compute():
             return _transition_on_host(matrix, key, states, actions, where)
 
         def draw_successors(
@@ -104,6 +105,7 @@ def _transition_op(
         ) -> Array:
             return js.transition(key, matrix, states, actions, where=where)
 
+        # The matrix goes last, because `call_jax` uses the device of its last tensor.
         successors = call_jax(draw_successors, key, states, actions, where, matrix)
         # A state that is kept may not fit JAX's int32, so it is copied from the input.
         return successors if where is None else successors.where(where, states.long())
@@ -117,14 +119,16 @@ def _transition_on_host(
     state_action = read_state_action(weights.batch_shape, *host_indices)
     mask = read_where(to_host(where), state_action.shape)
     locate = functools.partial(locate_step_fault, weights, *host_indices, mask)
-    is_moving, *parts = np.broadcast_arrays(True if mask is None else mask, *state_action.parts)
-    rows = tuple(part[is_moving] for part in parts)
+    is_moving, *indices = np.broadcast_arrays(True if mask is None else mask, *state_action.parts)
+    row_indices = tuple(index[is_moving] for index in indices)  # the states, and any actions
     range_faults = Fault.STATE_RANGE, Fault.ACTION_RANGE
-    for part, size, fault in zip(rows, weights.batch_shape, range_faults, strict=False):
-        if not in_range(part, size).all():
+    for index, size, fault in zip(row_indices, weights.batch_shape, range_faults, strict=False):
+        if not in_range(index, size).all():
             raise ValueError(MESSAGES[fault] + locate(fault))
     successors = np.array(np.broadcast_to(host_indices[0], is_moving.shape), np.int64)
-    drawn = draw_on_host(matrix[tuple(map(torch.from_numpy, rows))], key, 1, locate=locate)
+    drawn = draw_on_host(
+        matrix[tuple(map(torch.from_numpy, row_indices))], key, count=1, locate=locate
+    )
     successors[is_moving] = drawn.cpu().numpy()[:, 0]
     return torch.from_numpy(successors).to(matrix.device)
 
@@ -151,18 +155,21 @@ def _(info: "VmapInfo", in_dims: tuple[int | None, ...], *arguments: Any) -> tup
         )
         return _transition_op(*lane_arguments)
 
+    def with_lanes_last(x: Tensor | None, axis: int | None) -> Tensor | None:
+        """Make the lanes a last axis, which broadcasts as the chains' other axes do."""
+        if x is None:
+            return None
+        return x[..., None] if axis is None else x.movedim(axis, -1)
+
     matrix_axis, key_axis = in_dims[:2]
     has_actions = arguments[3] is not None
     # The lanes run one at a time if they share a key (randomness="same"), or if each has its own
     # matrix and the action axis, which would select that matrix below, is already in use.
     if key_axis is None or (matrix_axis is not None and has_actions):
         return torch.stack([step_one_lane(lane) for lane in range(info.batch_size)]), 0
-    # The lanes become a last axis, which broadcasts as the chains' other axes do.
+    # One lane's key serves them all, because the chains of one call are independent.
     matrix, key = arguments[0], arguments[1].select(key_axis, 0)
-    states, actions, where = (
-        x if x is None else x[..., None] if axis is None else x.movedim(axis, -1)
-        for x, axis in zip(arguments[2:], in_dims[2:], strict=True)
-    )
+    states, actions, where = map(with_lanes_last, arguments[2:], in_dims[2:])
     if matrix_axis is not None:  # each lane selects its own matrix by using its number as an action
         matrix = matrix.movedim(matrix_axis, 1)
         actions = torch.arange(info.batch_size, device=matrix.device)

@@ -31,7 +31,7 @@ def gather_in_order(latest: Pass, values: Any, group: dist.ProcessGroup | None) 
     )
     parts = [own]
     if latest.shard.replicas > 1:
-        parts *= dist.get_world_size(group)
+        parts *= dist.get_world_size(group)  # These are placeholders, which the gather overwrites.
         dist.all_gather_object(parts, own, group)
     # The check follows the exchange, so that all ranks raise together and none is left waiting.
     _require_complete(parts, latest.shard.replicas)

@@ -41,7 +41,8 @@ class _Refiller:
 
     def begin(self, state: State | None) -> Pass:
         """Begin a pass, from `state` if there is one, and drop the rest of any earlier block."""
-        earlier, self.current = self.current, self.sampler._begin_pass(self.batching, state)
+        earlier = self.current
+        self.current = self.sampler._begin_pass(self.batching, state)
         self.current.iterator = weakref.ref(self)
         if earlier:
             earlier.discard_unread()
@@ -49,7 +50,7 @@ class _Refiller:
 
     def refill(self, _: None) -> NoReturn:
         """Put the next block in `ready`, then raise `StopIteration` as an empty iterator does."""
-        current = self.current or self.begin(None)
+        current = self.current or self.begin(state=None)
         block = None
         if current.is_endless:
             current = self.current = self.sampler._refresh_endless_pass(current)

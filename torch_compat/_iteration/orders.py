@@ -1,7 +1,6 @@
 """Orders, which say what item a sampler yields at each position of an epoch.
 
 An `Order` wraps a jaxsample stream, together with the fields that identify it in a saved state.
-Each pass supplies its own seed and epoch through a `Reader`, so the stream's own seed is unused.
 A pass gets its order as it starts, and later changes to the sampler's data do not affect that
 order. The exceptions are the orders over priorities and growing episodes, which read live data.
 """
@@ -22,6 +21,9 @@ from torch_compat._iteration.reader import Reader
 from torch_compat._sampler_state.shards import ShardSpec
 from torch_compat._sampler_state.state import State, digest
 from torch_compat._tuning import MAX_EPOCHS_PER_BLOCK, MAX_WEIGHTS_COMPARED_PER_ITEM
+
+PLACEHOLDER_SEED = 0
+"""The seed to build an order's stream with. Each pass replaces it with its own, in a `Reader`."""
 
 
 class OpenPass(Protocol):

@@ -71,7 +71,7 @@ class Pass:
         epoch, repeat, _, order_version = self.start
         # A stream hashes any seed that is wider than 64 bits. So a further pass over an epoch, for
         # which `repeat` is positive, gets an order that is unrelated to that of any epoch.
-        seed, stride = repeat << 64 | self.seed, self.shard.replicas
+        seed, stride = (repeat << 64) | self.seed, self.shard.replicas
         stream = with_order_version(self.order.stream, order_version)
         self.reader = Reader(stream, seed, epoch, stride, self.is_endless, self.order.chunking)
         self._max_items_ahead = MAX_ITEMS_AHEAD
@@ -127,7 +127,8 @@ class Pass:
 
     def discard_unread(self) -> None:
         """Drop the units that were computed but not yet taken, because their data has changed."""
-        taken, units = self.units_taken(), self._block.units
+        taken = self.units_taken()  # This may replace `_block`, so it comes first.
+        units = self._block.units
         self._block = _Block(taken, [], iter(()))
         del units[:]  # Emptying the block in place ends the iterator that the consumer holds.
         # The data may soon change again, so start again from small blocks.

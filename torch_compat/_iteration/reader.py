@@ -77,7 +77,8 @@ class Reader:
 
         `data` is the pytree that the kernel reads, which by default is the stream.
         """
-        data, parts = self._stream if data is None else data, []
+        data = self._stream if data is None else data
+        parts = []
         while count:
             whole_epochs, position = divmod(first, self._length)
             rest_of_epoch = range(position, self._length, self._stride)

@@ -12,7 +12,17 @@ A pass is one iteration over a sampler. docs/torch.md has these rules as a table
 
 Fabric and Accelerate count epochs from 0 in each process, even after a resume. This module
 therefore separates a *number*, which is what a caller passes to `set_epoch`, from the *epoch* that
-it stands for. After a resume in epoch 5, the number 0 stands for epoch 5, and then 1 for epoch 6.
+it stands for. A program resumes either with `seek` or by loading a state:
+
+    seek(5, 100), set_epoch(0)     The next pass is the rest of epoch 5.
+    set_epoch(1)                   The next pass is epoch 6.
+
+    set_epoch(0), load a state     If it is from the middle of epoch 5, this pass is the rest of it.
+    set_epoch(1)                   The next pass is epoch 6.
+
+    set_epoch(0), load a state     If it is from the end of epoch 5, this pass is empty.
+    start another pass             It is epoch 6, and 0 stands for 6 from here on.
+    set_epoch(1)                   The next pass is epoch 7, or 6 without the line above.
 """
 
 import dataclasses
@@ -59,12 +69,13 @@ class Epochs:
         upcoming: Where the next pass starts.
         seek_position: The position that `seek` chose. It is kept until a pass starts in another
             epoch, so that `set_epoch` can return to it after a peek at the first batch.
-        resume_epoch: The epoch that `seek` chose, until the next pass starts.
+        pending_seek_epoch: The epoch that `seek` chose. Unlike `seek_position`, it is cleared as
+            soon as any pass starts.
         set_epoch_numbers: The numbers passed to `set_epoch` since the latest `seek`, or since the
             latest pass started.
         renumbering: How the caller's numbers map to epochs, if the two differ.
-        applied_early: A number that was applied before the trainer passed it to `set_epoch`, as
-            Lightning starts its loader first. The trainer's own call is then ignored.
+        applied_early: A number that `_trainers.lightning` applied before the Trainer passed it to
+            `set_epoch`, as it starts its loader first. The Trainer's own call is then ignored.
     """
 
     is_sharded: bool = False
@@ -72,22 +83,24 @@ class Epochs:
     is_set: bool = False
     upcoming: Position = dataclasses.field(default_factory=Position)
     seek_position: Position | None = None
-    resume_epoch: int | None = None
+    pending_seek_epoch: int | None = None
     set_epoch_numbers: tuple[int, ...] = ()
     renumbering: Renumbering | None = None
     applied_early: int | None = None
 
     def set_epoch(self, number: int) -> None:
         """Fix the epoch at the one that `number` stands for."""
-        is_already_applied, self.applied_early = number == self.applied_early, None
+        is_already_applied = number == self.applied_early
+        self.applied_early = None
         if is_already_applied:
             return
-        # Just after a seek, a lower number is taken to come from a count that has restarted.
-        epoch = max(number, self.resume_epoch or 0)
         # A renumbering holds only while the caller repeats its number or counts on by one.
         if self.renumbering and number - self.renumbering.number in (0, 1):
             epoch = self.renumbering.epoch + number - self.renumbering.number
-        self.is_set, self.set_epoch_numbers = True, (*self.set_epoch_numbers, number)
+        else:  # Just after a seek, a lower number is taken to come from a count that has restarted.
+            epoch = max(number, self.pending_seek_epoch or 0)
+        self.is_set = True
+        self.set_epoch_numbers += (number,)
         self.go_to(epoch)
 
     def go_to(self, epoch: int) -> None:
@@ -103,7 +116,7 @@ class Epochs:
         """Make the next pass start at `position`. Moving to another epoch undoes `set_epoch`."""
         self.is_set &= position.epoch == self.upcoming.epoch
         self.upcoming = self.seek_position = position
-        self.resume_epoch, self.set_epoch_numbers = position.epoch, ()
+        self.pending_seek_epoch, self.set_epoch_numbers = position.epoch, ()
         self.renumbering = self.applied_early = None
 
     def record_start(self) -> None:
@@ -117,17 +130,18 @@ class Epochs:
             self.renumbering = Renumbering(self.renumbering.number, start.epoch)
         if self.seek_position and self.seek_position.epoch != start.epoch:
             self.seek_position = None
-        self.resume_epoch, self.set_epoch_numbers = None, ()
+        self.pending_seek_epoch, self.set_epoch_numbers = None, ()
         if not (self.is_sharded or self.is_endless):
             self.upcoming = self._start_after(start)
 
     def record_finish(self, start: Position) -> None:
         """Record that the pass that began at `start` has yielded its last item."""
-        # A shard advances here, unless `seek` or a change of epoch has chosen its next pass.
+        is_unmoved_since_start = self.upcoming is start
+        # A shard advances here, unless a later `seek` or a change of epoch chose its next pass.
         shard_must_advance = (
             self.is_sharded and self.upcoming.epoch == start.epoch and not self.starts_at_seek
         )
-        if shard_must_advance or self.upcoming is start:
+        if is_unmoved_since_start or shard_must_advance:
             self.upcoming = self._start_after(start)
 
     def record_load(self, saved: Position, was_set: bool, was_finished: bool) -> None:
@@ -140,13 +154,16 @@ class Epochs:
         """
         number = self.set_epoch_numbers[-1] if self.set_epoch_numbers else None
         if number is not None and number > saved.epoch:
-            return  # The caller has chosen a later epoch for the passes that follow.
+            # The caller has chosen a later epoch. The loaded pass must not use up that choice, as
+            # `record_start` would, because it is meant for the pass that follows.
+            return
         self.is_set = was_set or number == saved.epoch
         self.upcoming, self.seek_position = saved, None
         self.record_start()
+        # A 0 counts as a restart even if the state is from epoch 0, as it cannot be told from one.
         if was_finished and number is not None and (number < saved.epoch or number == 0):
-            # The caller's count has restarted. As the saved pass is over, the first epoch that
-            # the caller reads must be the one after it.
+            # The caller's count has restarted, and `number` stands for the epoch that is over. The
+            # next pass is the epoch after it, whether or not `set_epoch(number + 1)` comes first.
             self.upcoming = Position(saved.epoch + 1)
             self.renumbering = Renumbering(number, saved.epoch)
         elif self.is_sharded and not self.is_endless:

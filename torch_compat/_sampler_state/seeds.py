@@ -17,7 +17,7 @@ SeedSource = Callable[[torch.Generator | None], int]
 def draw_seed(generator: torch.Generator | None) -> int:
     """Return a 64-bit seed from `generator`, or from torch's global generator if it is None."""
     high, low = draw_key(generator).tolist()
-    return high << 32 | low
+    return (high << 32) | low
 
 
 def peek_seed(generator: torch.Generator | None) -> int:

@@ -11,7 +11,7 @@ from torch.utils import data
 from jaxsample import streams
 from jaxsample._interop import ArrayInput, buckets_kernel, number_classes, share_last_batch
 from torch_compat._bridge.dlpack import to_host
-from torch_compat._iteration.orders import BatchOrder, Order, build_on_host
+from torch_compat._iteration.orders import PLACEHOLDER_SEED, BatchOrder, Order, build_on_host
 from torch_compat._iteration.reader import Reader
 from torch_compat._sampler_state.seeds import SeedLike
 from torch_compat._sampler_state.shards import ShardSpec
@@ -42,7 +42,9 @@ class BalancedSampler(FixedSampler[int]):
         if not _is_empty_split(labels, num_samples):
             classes = number_classes(labels)
             stream = build_on_host(
-                lambda: streams.Balanced(0, classes, num_samples, temperature=temperature)
+                lambda: streams.Balanced(
+                    PLACEHOLDER_SEED, classes, num_samples, temperature=temperature
+                )
             )
         self._fixed_order = Order(
             stream,
@@ -74,7 +76,7 @@ class MixtureSampler(FixedSampler[int]):
         stream = None
         if any(sizes) or num_samples is not None:
             stream = build_on_host(
-                lambda: streams.Mixture(0, sizes, to_host(proportions), num_samples)
+                lambda: streams.Mixture(PLACEHOLDER_SEED, sizes, to_host(proportions), num_samples)
             )
         self._fixed_order = Order(
             stream,
@@ -117,7 +119,7 @@ class BalancedBatchSampler(_WholeBatchSampler):
             classes = number_classes(labels)
             stream = build_on_host(
                 lambda: streams.BalancedBatches(
-                    0, classes, classes_per_batch, per_class, num_batches
+                    PLACEHOLDER_SEED, classes, classes_per_batch, per_class, num_batches
                 )
             )
         self._fixed_order = BatchOrder(
@@ -155,10 +157,14 @@ class BucketBatchSampler(_WholeBatchSampler):
         self._store_seed_or_generator(generator, seed)
         lengths = to_host(lengths)
         stream: Any = None
-        if not _is_empty_split(lengths, None):
+        if not _is_empty_split(lengths, length=None):
             stream = build_on_host(
                 lambda: streams.Bucketed(
-                    0, lengths, max_tokens, num_buckets=num_buckets, max_batch_size=max_batch_size
+                    PLACEHOLDER_SEED,
+                    lengths,
+                    max_tokens,
+                    num_buckets=num_buckets,
+                    max_batch_size=max_batch_size,
                 )
             )
         self._bucket_shapes = stream.shapes if stream else ()

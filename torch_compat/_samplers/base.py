@@ -47,7 +47,7 @@ class Sampler(PassLifecycle, data.Sampler[T]):
 
     def __init__(self, *, seed: SeedLike | None = None) -> None:
         if seed is not None:
-            self._store_seed_or_generator(None, seed)
+            self._store_seed_or_generator(generator=None, seed=seed)
 
     def shard(
         self, num_replicas: int | None = None, rank: int | None = None, *, pad: bool | None = None
@@ -70,7 +70,8 @@ class Sampler(PassLifecycle, data.Sampler[T]):
             raise ValueError("this sampler is sharded already")
         seed = self._seed_for_shards()
         pad = self._pads_by_default if pad is None else pad
-        return view_of(self, seed, ShardSpec.read(num_replicas, rank, pad, False), self._is_endless)
+        shard = ShardSpec.read(num_replicas, rank, pad, drop=False)
+        return view_of(self, seed, shard, self._is_endless)
 
     def endless(self) -> "SamplerView[T]":
         """Return a sampler that runs from one epoch into the next, and has no `len`.
@@ -82,7 +83,9 @@ class Sampler(PassLifecycle, data.Sampler[T]):
         from torch_compat._samplers.sharded_and_endless import view_of
 
         seed = self.seed if self._is_seeded else None
-        return view_of(self, seed, self._shard_spec() if self._is_sharded else None, True)
+        return view_of(
+            self, seed, self._shard_spec() if self._is_sharded else None, is_endless=True
+        )
 
     def batched(
         self,
@@ -128,7 +131,7 @@ class Sampler(PassLifecycle, data.Sampler[T]):
     def seek(self, epoch: int, consumed: int) -> None:
         """Start the next pass after `consumed` items of `epoch`, counted over all ranks."""
         epoch, length = read_count(epoch, "epoch", 0, MAX_EPOCH), MAX_EPOCH_LENGTH
-        if consumed and self._overrides_iter():
+        if consumed and self._has_custom_iter():
             raise TypeError(
                 "seek cannot skip items in a subclass's own __iter__: seek in sampler.shard(...), "
                 "or resume with StatefulDataLoader"
@@ -139,7 +142,7 @@ class Sampler(PassLifecycle, data.Sampler[T]):
         consumed = read_count(consumed, "consumed", 0, length + self._shard_spec().replicas - 1)
         if not self._is_seeded:
             raise ValueError("each pass has a new order, so there is none to seek in: pass seed=")
-        self._epoch_state.seek(Position(epoch, 0, min(consumed, length)))
+        self._epoch_state.seek(Position(epoch, consumed=min(consumed, length)))
 
     def gather(self, values: Values, group: ProcessGroup | None = None) -> Values:
         """Return every rank's `values` for the latest pass, in the global order, without padding.
@@ -150,12 +153,13 @@ class Sampler(PassLifecycle, data.Sampler[T]):
             values: A tensor, NumPy array or list, with one entry for each index that this rank got.
             group: The processes that call it; by default, all. Several may serve the same rank.
         """
-        if self._overrides_iter():
+        if self._has_custom_iter():
             if self._is_sharded:
                 raise TypeError("gather cannot know how a subclass's own __iter__ splits the items")
-            require_one_each(len(self), values, 0, 1)
+            require_one_each(len(self), values, rank=0, replicas=1)
             return values
-        return gather_in_order(self._latest_pass or self._preview_pass(None), values, group)
+        latest = self._latest_pass or self._preview_pass(batching=None)
+        return gather_in_order(latest, values, group)
 
     @property
     def epoch(self) -> int:
@@ -170,7 +174,7 @@ class Sampler(PassLifecycle, data.Sampler[T]):
             vars(self)["epoch"] = epoch
 
     def __iter__(self) -> Iterator[T]:
-        return SamplerIterator.for_sampler(self, None)
+        return SamplerIterator.for_sampler(self, batching=None)
 
     def __len__(self) -> int:
         """Return the length of the next pass, which after `seek` is the rest of the epoch."""
@@ -181,7 +185,7 @@ class Sampler(PassLifecycle, data.Sampler[T]):
     def __bool__(self) -> bool:
         return operator.length_hint(self, 1) > 0  # `len` would raise for an endless sampler.
 
-    def _overrides_iter(self) -> bool:
+    def _has_custom_iter(self) -> bool:
         """Return whether this is an instance of a subclass with its own `__iter__`."""
         return type(self).__iter__ is not Sampler.__iter__
 

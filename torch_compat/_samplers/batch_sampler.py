@@ -21,6 +21,7 @@ from torch_compat._samplers.distributed import DistributedSampler
 from torch_compat._samplers.sharded_and_endless import SamplerView
 
 # Lightning replaces a batch sampler's sampler with its own. For these, nothing is lost by that.
+# Our `SequentialSampler` and unseeded `RandomSampler` derive from torch's, so they match too.
 _REPLACEABLE = data.RandomSampler, data.SequentialSampler, DistributedSampler
 
 
@@ -69,10 +70,10 @@ class BatchSampler(data.BatchSampler):
             self.sampler.set_epoch(epoch)
 
     def seek(self, epoch: int, consumed: int) -> None:
-        """As `Sampler.seek`: `consumed` counts items, not batches."""
+        """As `Sampler.seek`: `consumed` counts the items of all ranks, not batches."""
         sampler = self._require_compat_sampler("seek")
         # The caller may have counted a short last batch as a whole one, and so overshot the end.
-        if not (sampler._is_endless or sampler._overrides_iter()):
+        if not (sampler._is_endless or sampler._has_custom_iter()):
             length = sampler._epoch_length()
             if length < consumed < length + self.batch_size * sampler._shard_spec().replicas:
                 consumed = length
@@ -90,13 +91,14 @@ class BatchSampler(data.BatchSampler):
     def __iter__(self) -> Iterator[Any]:
         batching = Batching(self.batch_size, self.drop_last, *self._batching_options)
         sampler = self.sampler if isinstance(self.sampler, Sampler) else _Foreign(self.sampler)
-        if not sampler._overrides_iter():
+        if not sampler._has_custom_iter():
             return SamplerIterator.for_sampler(sampler, batching)
         if not (batching.tensors or batching.settings or batching.item_seeds):
             return super().__iter__()
         # Tensors, settings and seeds need an `Order`, which a view makes by listing the items of
         # the custom `__iter__`. The view shares the sampler's epochs, as a batch sampler should.
-        listed = SamplerView(sampler, sampler.seed if sampler._is_seeded else None, None, False)
+        seed = sampler.seed if sampler._is_seeded else None
+        listed = SamplerView(sampler, seed, shard=None, is_endless=False)
         listed._epoch_state = sampler._epoch_state
         return SamplerIterator.for_sampler(listed, batching)
 
@@ -139,8 +141,8 @@ class _Foreign(Sampler[Any]):
 class _Irreplaceable(BatchSampler):
     """A batch sampler whose sampler Lightning must not replace, as its order would be lost.
 
-    Lightning replaces the sampler by calling the batch sampler's class again, so `__init__` can
-    refuse.
+    Lightning replaces the sampler by calling the batch sampler's class again. `__new__` chooses
+    this class only for one of our samplers, so `__init__` can tell that call by any other sampler.
     """
 
     def __init__(self, sampler: Iterable[Any], *arguments: Any, **options: Any) -> None:

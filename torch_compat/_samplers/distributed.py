@@ -7,7 +7,7 @@ from torch.utils import data
 
 from jaxsample import streams
 from jaxsample._interop import MAX_EPOCH, MAX_STREAM_ITEMS, read_count, seed_as_integer
-from torch_compat._iteration.orders import Order
+from torch_compat._iteration.orders import PLACEHOLDER_SEED, Order
 from torch_compat._sampler_state.seeds import SeedLike
 from torch_compat._sampler_state.shards import ShardSpec
 from torch_compat._samplers.base import BuiltInSampler, T
@@ -25,7 +25,7 @@ class DistributedSampler(BuiltInSampler[T], data.DistributedSampler):
 
     dataset: Any
     _is_seeded = _is_sharded = _pads_ranks = True
-    _per_pass_state_fields = "size", "length"
+    _fields_that_vary_by_pass = "size", "length"
 
     def __init__(
         self,
@@ -90,7 +90,9 @@ class DistributedSampler(BuiltInSampler[T], data.DistributedSampler):
         size, length, shuffle = len(self.dataset), self._epoch_length(), self._is_random
         stream = None
         if size:
-            stream = streams.Shuffled(0, size) if shuffle else streams.Sequential(size)
+            stream = (
+                streams.Shuffled(PLACEHOLDER_SEED, size) if shuffle else streams.Sequential(size)
+            )
         order = Order(stream, sampler="DistributedSampler", size=size, shuffle=shuffle)
         order.length = length  # Past the end of the stream, the reader wraps round.
         return order

@@ -43,7 +43,7 @@ class StreamSampler(FixedSampler[int]):
 
     def __init__(self, stream: streams.Stream, *, name: str = "") -> None:
         require_item_indices(stream)
-        self._store_seed_or_generator(None, seed_of_stream(stream))
+        self._store_seed_or_generator(generator=None, seed=seed_of_stream(stream))
         self._is_random = type(stream) is not streams.Sequential
         kind = type(stream).__name__
         self._fixed_order = Order(build_on_host(lambda: stream), sampler=kind, name=str(name))

@@ -43,7 +43,7 @@ class PassLifecycle:
         _is_random: Whether the order depends on the seed.
         _takes_a_trainers_seed: Whether an unseeded pass uses the seed that a trainer shares
             between its ranks, if there is one.
-        _per_pass_state_fields: The fields of a saved state that may change between passes.
+        _fields_that_vary_by_pass: The fields of a saved state that may change between passes.
         _seed_was_drawn: Whether `seed` came from a generator and not from the user, as for a shard
             of an unseeded sampler. A loaded state then replaces it, and need not agree with it.
         _latest_pass: The pass that started last.
@@ -55,7 +55,7 @@ class PassLifecycle:
     _is_seeded = _is_sharded = _is_endless = _saves_priorities = False
     _is_random = True
     _takes_a_trainers_seed = False
-    _per_pass_state_fields: Collection[str] = ()
+    _fields_that_vary_by_pass: Collection[str] = ()
     _seed_was_drawn = False
     _latest_pass: Pass | None = None
     _equal_pass_starts: tuple[tuple[int, Position, ShardSpec] | None, int] = None, 0
@@ -256,7 +256,7 @@ class PassLifecycle:
         if not (self._is_endless or (batching.count(items_left) if batching else items_left)):
             # A finished pass reads no data, so the data may have changed since. The pass must
             # stay finished even if the epoch has become longer.
-            may_differ.update(self._per_pass_state_fields)
+            may_differ.update(self._fields_that_vary_by_pass)
             if saved_length != order.length:
                 start = start._replace(consumed=order.length)
         user_chose_seed = self._is_seeded and not self._seed_was_drawn

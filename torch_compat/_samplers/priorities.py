@@ -25,7 +25,7 @@ from jaxsample._interop import (
 )
 from torch_compat._bridge.dlpack import as_tensor, to_host, to_torch
 from torch_compat._bridge.runtime import on_private_cpu
-from torch_compat._iteration.orders import OpenPass, Order
+from torch_compat._iteration.orders import PLACEHOLDER_SEED, OpenPass, Order
 from torch_compat._iteration.reader import Reader
 from torch_compat._sampler_state.seeds import SeedLike
 from torch_compat._sampler_state.shards import ShardSpec
@@ -133,7 +133,7 @@ class _PriorityOrder(Order):
         self.values = np.array(values, np.float64)
         self._open_passes: weakref.WeakSet[OpenPass] = weakref.WeakSet()
         size = len(self.values)
-        stream = streams.Uniform(0, size, length)
+        stream = streams.Uniform(PLACEHOLDER_SEED, size, length)
         super().__init__(
             stream, sampler="PrioritizedSampler", size=size, alpha=alpha, strata=strata
         )

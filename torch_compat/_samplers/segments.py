@@ -20,7 +20,7 @@ from jaxsample._interop import (
 )
 from torch_compat._bridge.dlpack import to_host
 from torch_compat._bridge.runtime import on_private_cpu
-from torch_compat._iteration.orders import Order
+from torch_compat._iteration.orders import PLACEHOLDER_SEED, Order
 from torch_compat._iteration.reader import Reader
 from torch_compat._sampler_state.seeds import SeedLike
 from torch_compat._sampler_state.shards import ShardSpec
@@ -103,7 +103,7 @@ class _SegmentOrder(Order):
         self._lengths, self._weights, self._buckets = map(_snapshot, (lengths, weights, buckets))
         self.is_live = callable(lengths) or callable(weights)
         super().__init__(
-            streams.Uniform(0, 1, MAX_EPOCH_LENGTH),
+            streams.Uniform(PLACEHOLDER_SEED, 1, MAX_EPOCH_LENGTH),
             sampler="SegmentSampler",
             window=self._spec.window,
             mode=mode,
@@ -123,7 +123,8 @@ class _SegmentOrder(Order):
         )
         own = slice(shard.rank, None, shard.replicas) if self._own_episodes else slice(None)
         require_one_weight_each(lengths, weights)
-        lengths, weights = lengths[own], weights if weights is None else weights[own]
+        lengths = lengths[own]
+        weights = None if weights is None else weights[own]
         episodes = read_episodes(lengths, weights, self._buckets, self._spec)
         error_suffix = f", among those of rank {shard.rank} of {shard.replicas}" if own.step else ""
         with on_private_cpu():

@@ -9,7 +9,7 @@ from torch.utils import data
 
 from jaxsample import streams
 from jaxsample._interop import MAX_STREAM_ITEMS, ArrayInput, read_count
-from torch_compat._iteration.orders import ListedOrder, Order, read_keys
+from torch_compat._iteration.orders import PLACEHOLDER_SEED, ListedOrder, Order, read_keys
 from torch_compat._sampler_state.seeds import SeedLike
 from torch_compat._samplers.base import BuiltInSampler, read_flag, read_length
 
@@ -24,7 +24,7 @@ class SequentialSampler(BuiltInSampler[int], data.SequentialSampler):
 
     seed, _is_seeded = 0, True  # The order needs no seed, but settings and item seeds do.
     _is_random = _pads_by_default = False
-    _per_pass_state_fields = "size", "length"
+    _fields_that_vary_by_pass = "size", "length"
 
     def __init__(self, data_source: Sized) -> None:
         self.data_source = data_source
@@ -48,7 +48,7 @@ class RandomSampler(BuiltInSampler[int]):
         [0, 1, 2, 3, 4]
     """
 
-    _per_pass_state_fields = "size", "length"
+    _fields_that_vary_by_pass = "size", "length"
     # Trainers replace torch's `RandomSampler` with one that all ranks agree on. A user's subclass
     # of this class is not one of torch's and is not replaced, so it takes the trainer's seed.
     _takes_a_trainers_seed = True
@@ -93,7 +93,7 @@ class RandomSampler(BuiltInSampler[int]):
         if length and not size:
             raise ValueError("data_source is empty")
         kind = streams.Uniform if replacement else streams.Shuffled
-        stream = kind(0, size, length) if length else None
+        stream = kind(PLACEHOLDER_SEED, size, length) if length else None
         return Order(stream, sampler="RandomSampler", size=size, replacement=replacement)
 
 
@@ -108,7 +108,7 @@ class UnseededRandomSampler(RandomSampler, data.RandomSampler):
 class SubsetRandomSampler(BuiltInSampler[Any], data.SubsetRandomSampler):
     """The items of `indices`, shuffled. Each pass reads them again."""
 
-    _per_pass_state_fields = "indices", "length"
+    _fields_that_vary_by_pass = "indices", "length"
     _cached_order: ListedOrder | None = None
     # A copy of the Python sequence from which the cached order was made, if it was made from one.
     _cached_order_indices: Sequence[int] | None = None
@@ -136,10 +136,8 @@ class SubsetRandomSampler(BuiltInSampler[Any], data.SubsetRandomSampler):
             return cached
         keys = read_keys(indices)
         if not cached or keys.dtype == object or not np.array_equal(keys, cached.items):
-            stream = streams.Shuffled(0, len(keys)) if len(keys) else None
+            stream = streams.Shuffled(PLACEHOLDER_SEED, len(keys)) if len(keys) else None
             cached = ListedOrder(keys, stream, sampler="SubsetRandomSampler", indices=keys)
-        self._cached_order, self._cached_order_indices = (
-            cached,
-            indices[:] if is_python_ints else None,
-        )
+        indices_copy = indices[:] if is_python_ints else None
+        self._cached_order, self._cached_order_indices = cached, indices_copy
         return cached

@@ -35,7 +35,7 @@ class SamplerView(Sampler[T]):
         self, sampler: Sampler[T], seed: int | None, shard: ShardSpec | None, is_endless: bool
     ) -> None:
         source = sampler._source if isinstance(sampler, SamplerView) else sampler
-        if is_endless and source._overrides_iter():
+        if is_endless and source._has_custom_iter():
             raise TypeError("a subclass with its own __iter__ cannot be made endless: loop over it")
         self._source: Any = source
         self._spec, self._is_sharded = shard or ShardSpec(), shard is not None
@@ -45,9 +45,9 @@ class SamplerView(Sampler[T]):
         self._seed_was_drawn = self._is_seeded and not source._is_seeded
         self._is_random, self._saves_priorities = source._is_random, source._saves_priorities
         self._pads_by_default = source._pads_by_default
-        is_listed = source._overrides_iter()  # See `_order_from_custom_iter`.
-        self._per_pass_state_fields = (
-            ("listed", "length") if is_listed else source._per_pass_state_fields
+        is_listed = source._has_custom_iter()  # See `_order_from_custom_iter`.
+        self._fields_that_vary_by_pass = (
+            ("listed", "length") if is_listed else source._fields_that_vary_by_pass
         )
         self._epoch_state = sampler._copy_epochs()
         if self._is_sharded and not sampler._is_sharded:
@@ -96,7 +96,7 @@ class SamplerView(Sampler[T]):
 
     def _epoch_length(self) -> int:
         source = self._source
-        return len(source) if source._overrides_iter() else source._epoch_length()
+        return len(source) if source._has_custom_iter() else source._epoch_length()
 
     def _current_order(self) -> Order:
         return self._source._current_order()
@@ -104,7 +104,7 @@ class SamplerView(Sampler[T]):
     def _order_at(self, seed: int, position: Position) -> Order:
         return (
             self._order_from_custom_iter(seed, position)
-            if self._source._overrides_iter()
+            if self._source._has_custom_iter()
             else self._current_order()
         )
 

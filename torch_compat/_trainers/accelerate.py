@@ -30,11 +30,11 @@ def adjust_pass(callers: Callers, start: PassStart) -> None:
     loader = callers.find(_MODULE, "DataLoaderShard.__iter__", "DataLoaderDispatcher.__iter__")
     if loader is None:
         return
-    epochs, is_resuming = start.epochs, start.epochs.resume_epoch is not None
+    epochs = start.epochs
     is_skipping = callers.find(_MODULE, "SkipBatchSampler.__iter__") is not None
     # `DataLoaderShard` calls `set_epoch` on the batch sampler too if it has one, which makes two.
     calls_twice = dispatcher is None and hasattr(loader.batch_sampler, "set_epoch")
-    start.prefer_user_epoch(trainer_calls=1 + calls_twice)
+    start.prefer_user_epoch(trainer_calls=2 if calls_twice else 1)
     # The loader's `set_epoch` does not get through the wrapper of `skip_first_batches`, nor to a
     # sampler of tensor batches. The sampler may then be behind the loader's count, or still have an
     # epoch that was set for an earlier pass. Unless the user has called `seek`, the count is right.
@@ -42,7 +42,7 @@ def adjust_pass(callers: Callers, start: PassStart) -> None:
         is_skipping or not epochs.set_epoch_numbers
     )
     is_stale = is_skipping and epochs.is_set and not epochs.set_epoch_numbers
-    if (is_behind or is_stale) and not is_resuming:
+    if (is_behind or is_stale) and epochs.pending_seek_epoch is None:
         epochs.go_to(loader.iteration)
     if start.is_shortened_by_seek and not len(loader):
         # Accelerate does not count an empty pass, so it would ask for this epoch for ever.

@@ -55,7 +55,9 @@ class PassStart:
         """
         epochs, self.trainer_calls = self.epochs, trainer_calls
         user_requests = epochs.set_epoch_numbers[:-trainer_calls]
-        resumed_epoch = epochs.renumbering.epoch if epochs.renumbering else epochs.resume_epoch or 0
+        resumed_epoch = (
+            epochs.renumbering.epoch if epochs.renumbering else (epochs.pending_seek_epoch or 0)
+        )
         # The HF Trainer calls `set_epoch` as a user would, but with a count that may also have
         # restarted. So a number is ignored if it equals the framework's and precedes the resumed
         # epoch.
@@ -63,8 +65,8 @@ class PassStart:
             user_requests[-1] != epochs.set_epoch_numbers[-1] or user_requests[-1] >= resumed_epoch
         ):
             epochs.go_to(user_requests[-1])
-        elif not user_requests and epochs.resume_epoch is not None:
-            epochs.go_to(epochs.resume_epoch)
+        elif not user_requests and epochs.pending_seek_epoch is not None:
+            epochs.go_to(epochs.pending_seek_epoch)
 
     @property
     def is_shortened_by_seek(self) -> bool:

@@ -67,7 +67,8 @@ def _adjust_for_trainer(callers: Callers, start: PassStart, package: str) -> Non
     progress = loop.epoch_progress.current
     is_between_epochs = loop.epoch_loop.batch_progress.is_last_batch
     epoch = progress.started if is_between_epochs else progress.processed
-    start.state_is_stale, epochs.applied_early = is_between_epochs, None
+    start.state_is_stale = is_between_epochs
+    epochs.applied_early = None  # or `set_epoch` might ignore this call
     epochs.set_epoch(epoch)
     # Lightning trains on this pass in its first epoch, and after a resume. Otherwise it discards
     # the pass, and starts another after `set_epoch`.
