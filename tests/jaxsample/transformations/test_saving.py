@@ -1,6 +1,7 @@
 """Exporting functions, and carrying, exporting and checkpointing what they work on."""
 
 import functools
+import json
 import re
 
 import jax
@@ -13,6 +14,7 @@ from jax import export, lax
 
 import jaxsample as js
 from tests.jaxsample.transformations.test_transforms import checked, each_call, inputs, looped
+from tests.support.programs import ROOT
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 KEY = np.uint32([0, 1])
@@ -227,6 +229,14 @@ def test_orbax_restores_it(name, tmp_path):
     restored = through_orbax(saved, tmp_path)
     assert_same(restored, saved)
     assert_same(use(restored["state"], np.int32(5))[1], saved["result"])
+
+
+@each_object
+def test_checkpoints_keep_their_names(name):
+    """Orbax finds each array by its path, so renaming a private field would orphan checkpoints."""
+    leaves = jax.tree.leaves_with_path(made(name)[0])
+    expected = json.loads((ROOT / "tests/data/checkpoint_paths.json").read_text())[name]
+    assert [jax.tree_util.keystr(path) for path, _ in leaves] == expected.split()
 
 
 def test_orbax_restores_samples(tmp_path):
