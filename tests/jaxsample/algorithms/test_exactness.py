@@ -65,7 +65,7 @@ def test_table(case):
 
 @pytest.mark.parametrize("case", ["nearly flat", "zipf", "heavy head", "sixty decades"])
 def test_an_alias_pool_over_blocks(case):
-    tree = build_tree(read_weights(**CASES[case])).above(2)
+    tree = build_tree(read_weights(**CASES[case])).pruned_below(2)
     keep, pool, pool_size = build_pool(tree)
     true = np.bincount(np.arange(N) // 64, oracles.normalise(**CASES[case]), len(keep))
     oracles.assert_exact(oracles.urn_probabilities(keep, np.asarray(pool)[: int(pool_size)]), true)
