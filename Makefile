@@ -2,13 +2,16 @@ PYTHON ?= python3
 # Pinned for development only: the package itself accepts older and newer releases.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test test-all lint docs bench
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
 
 test: .venv/installed
-	.venv/bin/pytest -n 2
+	.venv/bin/pytest -n 2 -m "not long"
+
+test-all: test
+	.venv/bin/pytest -n 2 -m long
 
 lint: .venv/installed
 	.venv/bin/ruff check .

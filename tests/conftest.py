@@ -28,3 +28,14 @@ def quick_compiles():
     yield
     jax.config.update("jax_disable_most_optimizations", False)
     jax.clear_caches()  # so that no other test runs on unoptimised code
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects tests
+def pytest_collection_modifyitems(items):
+    """Mark every case of a sweep as long, except the first."""
+    started = set()
+    for item in items:
+        if item.get_closest_marker("sweep"):
+            if item.function in started:
+                item.add_marker("long")
+            started.add(item.function)

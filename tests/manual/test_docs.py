@@ -23,6 +23,7 @@ def containing(text, *patterns):
 
 @pytest.mark.filterwarnings("ignore:os.fork")
 @pytest.mark.parametrize("page", containing("```python", "README.md", "docs/*.md"), ids=str)
+@pytest.mark.sweep
 def test_page(page):
     assert run_page(ROOT / page)
 
@@ -30,6 +31,7 @@ def test_page(page):
 @pytest.mark.parametrize(
     "path", containing(">>>", "jaxsample/**/*.py", "torch_compat/**/*.py"), ids=str
 )
+@pytest.mark.sweep
 def test_docstrings(path):
     module = importlib.import_module(".".join(path.with_suffix("").parts))
     failed, attempted = doctest.testmod(module, globs=dict(NAMES))

@@ -10,6 +10,8 @@ import torch_compat as tc
 from tests.support.programs import ROOT, run, torchrun
 from tests.torch_compat.samplers.each_sampler import interleave
 
+pytestmark = pytest.mark.long
+
 
 def numbers(pattern, text):
     return [float(number) for number in re.findall(pattern + r" ?(\d[\d.e+-]*)", text)]

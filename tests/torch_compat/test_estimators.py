@@ -13,6 +13,8 @@ from tests.support.oracles import ordered_probabilities, sequence_codes
 from tests.support.programs import run_code
 from tests.support.stats import assert_follows
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 SLOPES, ROWS = torch.tensor([1, -0.5, 0.2, 2]), 40_000
 
 
@@ -43,6 +45,7 @@ def orders_0_to_2(function):
         (tc.estimators.exact, lambda x: tc.whole_support(logits=x)),
     ],
 )
+@pytest.mark.sweep
 def test_unbiased_through_autograd(estimator, draw):
     def surrogate(logits, costs):
         sample = draw(logits)

@@ -47,6 +47,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sweep
 def test_tree(case):
     tree = build_tree(read_weights(**CASES[case]))
     oracles.assert_exact(oracles.tree_probabilities(tree), oracles.normalise(**CASES[case]))
@@ -58,6 +59,7 @@ def table_probabilities(table):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sweep
 def test_table(case):
     table = js.AliasTable.build(**CASES[case])
     oracles.assert_exact(table_probabilities(table), oracles.normalise(**CASES[case]))
@@ -116,6 +118,7 @@ def test_the_alias_pool_gives_a_light_item_its_share_of_words():
 
 
 @pytest.mark.parametrize("size", [2, 5, 8])
+@pytest.mark.sweep
 def test_edge_words_never_reach_a_zero_weight(size):
     edges = np.array(np.meshgrid(*[[0, 2**32 - 1]] * 4), np.uint32).reshape(4, 16, 1)
     patterns = f32(np.arange(1, 2**size)[:, None] >> np.arange(size) & 1)

@@ -33,6 +33,7 @@ def test_every_size_is_a_bijection(size, seed):
 
 
 @pytest.mark.parametrize("size", [0, 1, 2, 64, 65, 4097, 65_537, 2**18, 2**18 + 1, 2**20 - 1])
+@pytest.mark.sweep
 def test_sizes_at_the_edges(size):
     order = np.asarray(js.permutation(KEY, size))
     np.testing.assert_array_equal(np.sort(order), np.arange(size))

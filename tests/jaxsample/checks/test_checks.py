@@ -89,6 +89,7 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.sweep
 def test_one_bad_lane_raises(entry, transform):
     call = TRANSFORMS[transform](ENTRIES[entry])
     rows = jnp.ones((2, 3))
@@ -221,6 +222,7 @@ NAMED = {
 
 
 @pytest.mark.parametrize("message", NAMED)
+@pytest.mark.sweep
 def test_an_error_under_jit_names_the_function_the_cause_and_the_row(message):
     with pytest.raises(TRACED_ERRORS, match=re.escape(f"jaxsample.{message}")):
         jax.block_until_ready(jax.jit(NAMED[message])(rows_with_one_bad()))

@@ -30,6 +30,7 @@ def terms(log_probs, log_rest, costs):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+@pytest.mark.sweep
 def test_reference_cases(case):
     weights, coefficients = terms(
         case["log_probs"], case["log_rest"], case.get("f", [1] * case["k"])
@@ -124,6 +125,7 @@ def all_subsets(log_probs, k):
         estimators.sum_and_sample,
     ],
 )
+@pytest.mark.sweep
 def test_unbiased_by_enumeration(estimator, k):
     def mean(theta):
         subsets, chances = all_subsets(log_probs_at(theta), k)
@@ -173,6 +175,7 @@ def priority_mean(k, **options):
 
 @pytest.mark.parametrize("k", [1, 2, 3])
 @pytest.mark.parametrize("baseline", [True, False])
+@pytest.mark.sweep
 def test_priority_is_unbiased(k, baseline):
     np.testing.assert_allclose(priority_mean(k, baseline=baseline), truth(), rtol=1e-4)
 
@@ -182,6 +185,7 @@ def test_normalised_priority_is_biased_but_less_so_for_larger_k():
     assert (errors[0] > 1e-3).all() and (errors[1] < errors[0]).all()
 
 
+@pytest.mark.long
 def test_two_nested_layers_against_enumeration():
     def second_layer(theta, first):
         return jax.nn.log_softmax(SLOPES * theta * first), costs_at(theta) * (first + theta)
@@ -237,6 +241,7 @@ def test_the_bernoulli_toy_by_enumeration(row, baseline):
 
 
 @pytest.mark.parametrize("name", ["unordered_set", "priority", "sum_and_sample", "exact"])
+@pytest.mark.sweep
 def test_masked_costs_reach_neither_value_nor_gradient(name):
     def surrogate(theta):
         logits = jnp.append(log_probs_at(theta), -np.inf)

@@ -41,6 +41,7 @@ FORMS = {
 
 @pytest.mark.parametrize("kind", ["weights", "logits"])
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.sweep
 def test_input_in_any_form_gives_the_same_draws(kind, form):
     for draw in METHODS.values():
         np.testing.assert_array_equal(

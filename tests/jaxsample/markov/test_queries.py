@@ -31,6 +31,7 @@ each_builder = pytest.mark.parametrize("build", BUILDERS.values(), ids=BUILDERS)
 
 
 @each_builder
+@pytest.mark.sweep
 def test_sinks_stay_put(build):
     chain, states = build(COUNTS, empty_rows="stay"), np.arange(4)
     log_probs = chain.log_prob(states[:, None], states)
@@ -86,6 +87,7 @@ def ring(size):
 
 @pytest.mark.parametrize("chains", [(), (5,), (30, 9)])
 @pytest.mark.parametrize("targets", [20, [20, 21], np.arange(20, 31), np.arange(60) == 20, []])
+@pytest.mark.sweep
 def test_hitting_times_are_those_of_the_simulated_paths(chains, targets):
     states = np.arange(np.prod(chains, dtype=int)).reshape(chains) * 5 % 60
     path = np.concatenate([states[None], ring(60).simulate(KEY, states, 600)])
@@ -113,6 +115,7 @@ def test_bad_targets_and_states():
 
 
 @each_builder
+@pytest.mark.sweep
 def test_a_run_ends_when_the_other_chains_are_in_sinks(build):
     chain = build(np.array([[0, 1, 1], [0, 0, 0], [0, 0, 5]]), empty_rows="stay")
     for count in 9, 900:

@@ -47,6 +47,7 @@ STEPS = {
 
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("shape", [(4, 6), (7, 70), (3, 2, 11)])
+@pytest.mark.sweep
 def test_one_step(step, shape):
     matrix = random_matrix(*shape)
     rows = np.arange(100_000) % np.prod(shape[:-1])
@@ -55,6 +56,7 @@ def test_one_step(step, shape):
 
 @pytest.mark.parametrize("kind", CHAINS)
 @pytest.mark.parametrize(("start", "steps"), [((), 100_000), ((2, 3), 20_000), ((500,), 200)])
+@pytest.mark.sweep
 def test_simulate(kind, start, steps):
     matrix = random_matrix(9, 9)
     path = np.asarray(CHAINS[kind](matrix).simulate(KEY, np.full(start, 2), steps))
@@ -118,6 +120,7 @@ def test_no_states_and_no_steps():
         lambda matrix: BCOO.fromdense(matrix, n_batch=1),
     ],
 )
+@pytest.mark.sweep
 def test_every_sparse_format(convert):
     matrix, states = random_matrix(6, 12), np.arange(60_000) % 6
     chain = js.MarkovChain.from_sparse(convert(matrix))
@@ -129,6 +132,7 @@ def test_repeated_sparse_entries_add_up():
     assert_follows(js.MarkovChain.from_sparse(matrix).step(KEY, np.zeros(9999, int)), [1, 2])
 
 
+@pytest.mark.long
 def test_a_large_sparse_chain_with_uneven_degrees():
     size, rng = 10**6, np.random.default_rng(0)
     rows = np.r_[np.arange(size), (size * rng.random(9 * size) ** 4).astype(int)]

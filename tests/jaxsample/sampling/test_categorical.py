@@ -28,6 +28,7 @@ each_method = pytest.mark.parametrize("draw", METHODS.values(), ids=METHODS)
 
 @each_method
 @pytest.mark.parametrize("size", [2, 9, 67, 1000])
+@pytest.mark.sweep
 def test_frequencies(draw, size):
     weights = np.random.default_rng(size).random(size) * (np.arange(size) % 3 != 2)
     assert_follows(draw(200_001, weights=weights), weights)
@@ -96,6 +97,7 @@ def test_memory_is_not_draws_times_categories():
 
 @pytest.mark.parametrize("sample_shape", [(), (0,), (3, 2), (5000,)])
 @pytest.mark.parametrize("batch", [(), (0,), (2, 4)])
+@pytest.mark.sweep
 def test_shapes(sample_shape, batch):
     hot = np.arange(np.prod(batch, dtype=int)).reshape(batch)
     draws = js.categorical(KEY, weights=np.eye(20)[hot], sample_shape=sample_shape)

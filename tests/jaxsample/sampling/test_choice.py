@@ -53,6 +53,7 @@ def test_light_items_keep_their_ratios_once_the_heavy_one_is_gone(weights):
     [(1000, 4), (100_003, 4), (20_000, 4), (14_000, 8), (20_000, 16)],
     ids=["top-k by blocks", "top-k", "one round of draws", "several rounds", "too many repeats"],
 )
+@pytest.mark.sweep
 def test_large_draws_follow_the_weights_at_every_stage(k, period):
     size = 2 * 100_003
     weights = np.float32([0, 1, 0, 3] + [0] * 12)[np.arange(size) % period]
@@ -68,6 +69,7 @@ def test_large_draws_follow_the_weights_at_every_stage(k, period):
         assert_follows(heavy[:, stage], [1 - chance[:, stage].mean(), chance[:, stage].mean()])
 
 
+@pytest.mark.long
 def test_each_row_of_a_large_draw_takes_its_own_method():
     flat = np.ones(2**14, np.float32)
     steep, bad = np.float32(np.arange(1, 2**14 + 1) ** -3.0), np.r_[flat[1:], np.float32(-1)]
@@ -95,6 +97,7 @@ def test_no_distinct_draws_from_several_blocks():
 
 
 @pytest.mark.parametrize("k", [9, 9000, 40_000])
+@pytest.mark.sweep
 def test_x64_changes_no_large_draw(k):
     def draws():
         weights = np.arange(1, 40_001, dtype=np.float32)
@@ -113,6 +116,7 @@ def test_unweighted_draws_cost_nothing_for_the_items_left():
 
 @pytest.mark.parametrize("replace", [True, False])
 @pytest.mark.parametrize("p", [None, np.arange(1.0, 8)])
+@pytest.mark.sweep
 def test_arrays_and_axes_are_as_in_jax(replace, p):
     items = np.arange(42).reshape(2, 7, 3)
     indices = js.choice(KEY, 7, (2, 3), replace, p)

@@ -22,6 +22,7 @@ SIZED = {
 
 
 @pytest.mark.parametrize("call", SIZED.values(), ids=SIZED)
+@pytest.mark.sweep
 def test_a_traced_number_draws_as_a_static_one(call):
     sizes = [6, 64, 65, 10_000, 2**31 - 1]
     static = jax.jit(lambda: [call(n) for n in sizes])()

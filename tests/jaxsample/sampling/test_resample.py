@@ -12,6 +12,7 @@ WEIGHTS = np.array([0, 3, 0.5, 0, 1, 5.5, 0])
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.sweep
 def test_counts_are_unbiased(scheme):
     draws = js.resample(KEY, 3, weights=np.tile(WEIGHTS, (30_000, 1)), scheme=scheme)
     assert draws.shape == (30_000, 3)
@@ -48,6 +49,7 @@ def test_float64_weights_are_not_rounded():
 @pytest.mark.parametrize(
     "weights", [[0.1, 0.2, 0.4], [0.1] * 7, [1, 0, 2, 4], [0, 1e-60], [3e38, 1, 2e38]]
 )
+@pytest.mark.sweep
 def test_residual_gives_the_whole_part_for_certain(weights):
     draws = js.resample(KEY, 21, weights=np.tile(weights, (50, 1)), scheme="residual")
     counts = np.eye(len(weights))[draws].sum(1)

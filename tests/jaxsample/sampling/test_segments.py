@@ -26,6 +26,7 @@ def window_chances(length, mode):
 
 @pytest.mark.parametrize("mode", ["overhang", "overhang_start", "inside"])
 @pytest.mark.parametrize("weights", [None, [1, 1e300, 2, 3]])
+@pytest.mark.sweep
 def test_every_window_has_its_exact_chance(mode, weights):
     episode, start, stop, mask = js.sample_segments(
         KEY, LENGTHS, 60_000, WINDOW, mode=mode, weights=weights
@@ -48,6 +49,7 @@ def test_every_window_has_its_exact_chance(mode, weights):
         ([1, 2, 5], [1, 2, 5]),
     ],
 )
+@pytest.mark.sweep
 def test_recency_buckets(lengths, expected):
     segments = js.sample_segments(
         KEY, jnp.array(lengths), 40_000, 2, buckets=(0.1, 0.1, 0.1, 0.7001)

@@ -41,6 +41,7 @@ def test_gumbel_top_k_by_blocks_gives_the_right_threshold():
 
 
 @pytest.mark.parametrize(("top", "depth"), [(3.3, -1e9), (1e9, 1), (200, -3e38), (0, -500)])
+@pytest.mark.sweep
 def test_equal_logits_far_below_the_top_are_equally_likely(top, depth):
     logits = np.float32([depth, top, depth, depth])
     subsets = over_keys(lambda key: js.without_replacement(key, 2, logits=logits), 20_000)

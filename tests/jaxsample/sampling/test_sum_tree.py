@@ -18,6 +18,7 @@ WEIGHTS = rng.random(70) * (rng.random(70) < 0.7)
 
 @pytest.mark.parametrize("stratified", [False, True])
 @pytest.mark.parametrize("alpha", [0, 0.6, 1])
+@pytest.mark.sweep
 def test_frequencies(stratified, alpha):
     tree = js.SumTree.empty(70, alpha=alpha).update(np.arange(70), WEIGHTS)
     draws = jax.vmap(lambda key: tree.sample(key, 2, stratified=stratified))(
@@ -55,6 +56,7 @@ def test_stratified_counts_are_close():
     ],
 )
 @pytest.mark.parametrize("alpha", [0.6, 1])
+@pytest.mark.sweep
 def test_implied_probabilities(weights, alpha):
     tree, true = (
         js.SumTree.build(weights=weights, alpha=alpha),
@@ -145,6 +147,7 @@ def test_a_tree_that_was_marked_bad_takes_new_values():
 
 
 @pytest.mark.parametrize("size", [5, 1025, 40_000])
+@pytest.mark.sweep
 def test_priorities_and_their_extremes_follow_masked_updates(size):
     @jax.jit
     def update(tree, indices, values, where):

@@ -25,6 +25,7 @@ def assert_no_early_repeat(items, members):
 
 
 @pytest.mark.parametrize("proportions", [[1, 1, 0, 0, 0], [0.5, 0.3, 0, 0.19, 0.01], [1e-60] * 5])
+@pytest.mark.sweep
 def test_a_mixture_holds_its_proportions_in_every_stretch(proportions):
     sizes = [7, 300, 3, 65, 20]
     starts, indices = np.cumsum([0, *sizes]), run(Mixture(0, sizes, proportions, 1001), 20_000)
@@ -70,6 +71,7 @@ def test_labels_of_any_hashable_kind(labels):
     np.testing.assert_array_equal(run(Balanced(0, labels), 40), expected)
 
 
+@pytest.mark.long
 def test_batches_of_a_few_items_from_each_of_several_classes():
     labels = np.arange(95) % 10
     batches = run(BalancedBatches(0, labels, 4, 3), 3000)
@@ -147,6 +149,7 @@ def test_classes_meet_as_many_others_as_in_independent_batches():
 
 
 @pytest.mark.parametrize(("size", "group"), [(17, 4), (5, 4), (7, 7), (9, 6), (3, 5), (67, 12)])
+@pytest.mark.sweep
 def test_items_regroup_and_still_come_once_a_cycle(size, group):
     batches = run(BalancedBatches(0, np.zeros(size), 1, group), 40 * size)
     np.testing.assert_array_equal(
@@ -160,6 +163,7 @@ def test_items_regroup_and_still_come_once_a_cycle(size, group):
         assert np.mean(met) > 8
 
 
+@pytest.mark.long
 def test_the_numbers_of_batches_cannot_be_taken_for_items():
     stream = Bucketed(0, [2, 9, 3, 10, 3], 10, num_buckets=2)
     for reader in stream, stream.epoch(1):

@@ -49,6 +49,7 @@ def over_steps(stream, steps, batch_size, **options):
 
 
 @each_stream
+@pytest.mark.sweep
 def test_the_order_does_not_depend_on_batches_or_ranks(make):
     stream = make(5)
     steps = stream.steps_per_epoch(8, num_replicas=3)
@@ -60,6 +61,7 @@ def test_the_order_does_not_depend_on_batches_or_ranks(make):
 
 
 @each_stream
+@pytest.mark.sweep
 def test_each_rank_can_compute_only_its_own_part(make):
     def own_part(stream):
         return stream.batch(3, 8, num_replicas=4, rank=lax.axis_index("x")).indices[None]
@@ -70,6 +72,7 @@ def test_each_rank_can_compute_only_its_own_part(make):
 
 
 @each_stream
+@pytest.mark.sweep
 def test_endless_runs_from_one_epoch_into_the_next(make):
     stream = make(5)
     batches = over_steps(stream, 2, 35, num_replicas=3, endless=True)
@@ -80,6 +83,7 @@ def test_endless_runs_from_one_epoch_into_the_next(make):
 
 
 @each_stream
+@pytest.mark.sweep
 def test_a_prepared_epoch_and_a_pickled_stream_give_the_same_order(make):
     stream = make(5)
     np.testing.assert_array_equal(order(stream.epoch(4)), order(stream, 4))
@@ -87,6 +91,7 @@ def test_a_prepared_epoch_and_a_pickled_stream_give_the_same_order(make):
 
 
 @each_stream
+@pytest.mark.sweep
 def test_vmap_over_keys_is_a_loop_over_seeds(make):
     with jax.enable_x64():
         keys = jax.vmap(jax.random.key)(jnp.arange(2))

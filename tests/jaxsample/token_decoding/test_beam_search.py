@@ -54,6 +54,7 @@ def enumerate_sequences(length):
 SEARCH = (step, {"bias": np.zeros(3, np.float32)}, 3)
 
 
+@pytest.mark.long
 def test_beam_search_matches_exact_ordered_pairs():
     log_probs = enumerate_sequences(3)
     subsets = over_keys(lambda key: js.stochastic_beam_search(key, 2, *SEARCH, end_token=2))
@@ -87,6 +88,7 @@ def test_large_integer_logits_of_a_step_keep_their_differences():
     np.testing.assert_allclose(beam.log_probs, -np.log1p(np.exp(-1)), rtol=1e-6)
 
 
+@pytest.mark.long
 def test_steps_with_vocabularies_of_different_sizes():
     steps = [lambda state, token, index, size=size: (jnp.zeros(size), state) for size in (2, 1, 3)]
     subset = js.stochastic_beam_search(KEY, 7, steps, None, 3)
@@ -95,6 +97,7 @@ def test_steps_with_vocabularies_of_different_sizes():
     ]
 
 
+@pytest.mark.long
 def test_gradients_reach_the_state_and_closures():
     def total(bias, table):
         def model(state, token, index):
@@ -178,6 +181,7 @@ def test_a_dead_end_is_dropped(check):
         js.estimators.unordered_set(subset, jnp.ones(7))
 
 
+@pytest.mark.long
 def test_dead_ends_do_not_bias_what_is_drawn():
     subsets = over_keys(lambda key: js.stochastic_beam_search(key, 2, *IN_THE_MAZE))
     codes = sequence_codes(subsets.values, 3)
@@ -215,6 +219,7 @@ def test_a_dead_end_spoils_no_gradient():
 )
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit, lambda f: jax.jit(jax.vmap(f))])
 @pytest.mark.parametrize("search", [js.stochastic_beam_search, js.ancestral_sampling])
+@pytest.mark.sweep
 def test_the_model_stops_when_every_beam_has_ended(search, transform, as_model):
     calls = []
 

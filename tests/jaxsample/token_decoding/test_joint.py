@@ -56,6 +56,7 @@ def test_log_probabilities_near_minus_500():
 
 
 @pytest.mark.parametrize("mask", [-1e9, -3e38, -60])
+@pytest.mark.sweep
 def test_joint_values_far_below_the_top_are_equally_likely(mask):
     logits = np.float32([[0, mask], [0, mask]])
     subsets = over_keys(lambda key: js.joint_without_replacement(key, 2, logits=logits), 9000)

@@ -86,6 +86,7 @@ def windows_of(key, weights, check):
 
 
 CALLS = {
+    "categorical": lambda key, w, check: js.categorical(key, logits=w, sample_shape=4, check=check),
     "sum tree": priorities_of,
     "segments": windows_of,
     "systematic": lambda key, w, check: js.resample(key, 7, weights=w, check=check),
@@ -98,7 +99,6 @@ CALLS = {
     "joint": lambda key, w, check: (
         js.joint_without_replacement(key, 2, logits=matrix_of(w), check=check).values
     ),
-    "categorical": lambda key, w, check: js.categorical(key, logits=w, sample_shape=4, check=check),
     "table": lambda key, w, check: js.AliasTable.build(weights=w, check=check).sample(key, 4),
     "choice": lambda key, w, check: js.choice(key, count_of(w), 4, check=check),
     "distinct choice": lambda key, w, check: js.choice(key, SIZE, 4, False, w, check=check),

@@ -12,7 +12,7 @@ from jax.experimental.sparse import BCOO
 
 import jaxsample as js
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("quick_compiles")]
 KEY = np.uint32([0, 1])
 THETA = np.float32(0.25)
 rng = np.random.default_rng(0)

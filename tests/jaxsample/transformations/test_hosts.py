@@ -1,7 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 import jaxsample as js
 from tests.support.programs import free_port, run
+
+pytestmark = pytest.mark.long
 
 
 def test_two_processes_together_match_one():

@@ -18,7 +18,7 @@ from tests.jaxsample.transformations.calls import CALLS, SIZE
 from tests.jaxsample.transformations.test_transforms import checked, each_call, inputs, looped
 from tests.support.programs import run_code
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("quick_compiles")]
 
 
 def producers_in(function, *arguments):

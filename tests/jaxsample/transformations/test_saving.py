@@ -16,7 +16,7 @@ import jaxsample as js
 from tests.jaxsample.transformations.test_transforms import checked, each_call, inputs, looped
 from tests.support.programs import ROOT
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("quick_compiles")]
 KEY = np.uint32([0, 1])
 (BATCH,) = export.symbolic_shape("batch")
 

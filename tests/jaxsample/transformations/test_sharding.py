@@ -19,7 +19,7 @@ from tests.support.oracles import normalise, ordered_probabilities, sequence_cod
 from tests.support.programs import run_code
 from tests.support.stats import assert_follows
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("quick_compiles")]
 KEY = np.uint32([0, 7])
 rng = np.random.default_rng(0)
 ROWS, MATRIX = rng.random((512, 600), np.float32), rng.random((30, 30), np.float32)

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 import jaxsample as js
 from tests.jaxsample.transformations.calls import CALLS, SIZE
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = [pytest.mark.sweep, pytest.mark.usefixtures("quick_compiles")]
 each_call = pytest.mark.parametrize("name", CALLS)
 
 

@@ -1,6 +1,10 @@
 """Forking and JAX's own backends, in fresh processes."""
 
+import pytest
+
 from tests.support.programs import run_code
+
+pytestmark = pytest.mark.long
 
 PRELUDE = """
     import pickle, warnings, torch, torch_compat as tc

@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_compat as tc
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 THETA = 0.25
 SLOPES, OFFSETS = torch.tensor(np.random.default_rng(0).normal(size=(2, 3, 3)))
 IS_FIRST = torch.arange(9).reshape(3, 3) == 0
@@ -99,6 +101,7 @@ def orders_0_to_3(value, theta):
 
 @pytest.mark.parametrize("recomputes", [False, True])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep
 def test_reverse_mode(name, recomputes):
     torch.manual_seed(0)
     theta = torch.tensor(THETA, dtype=torch.float64, requires_grad=True)

@@ -11,6 +11,8 @@ import torch_compat as tc
 from tests.jaxsample.markov.test_queries import CHANCES, COUNTS
 from tests.support.stats import assert_follows
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 MATRIX = torch.tensor(CHANCES * [[1], [2], [3], [4]])
 SHIFT = torch.eye(4).roll(1, 1)
 each_size = pytest.mark.parametrize("count", [8, 8000], ids=["host", "jax"])
@@ -100,6 +102,7 @@ BUILDERS = {
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
 @pytest.mark.parametrize("build", BUILDERS.values(), ids=BUILDERS)
+@pytest.mark.sweep
 def test_a_prepared_chain(build):
     counts, states = torch.tensor(COUNTS).float(), torch.arange(40_000) % 4
     with pytest.raises(tc.SamplingError, match="in row 1"):

@@ -10,6 +10,8 @@ import torch_compat as tc
 from tests.support.programs import ROOT
 from tests.torch_compat.samplers.each_sampler import SAMPLERS, order
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 MAKERS = SAMPLERS | {
     "distributed": lambda: tc.DistributedSampler(range(53), 2, 1),
     "segments": lambda: tc.SegmentSampler([5, 0, 7], 3, seed=0),
@@ -31,6 +33,7 @@ def holds_all_of(old, new):
 
 
 @pytest.mark.parametrize("name", SAVED)
+@pytest.mark.sweep
 def test_version_1_opens_whole(name):
     iterator = iter(MAKERS[name]())
     iterator.load_state_dict(SAVED[name]["state"])
@@ -61,6 +64,7 @@ FILES = "states_v1_seeding.json", "states_v1_orders.json", "states_v2.json", "st
 
 
 @pytest.mark.parametrize("file", FILES)
+@pytest.mark.sweep
 def test_every_way_of_seeding_goes_on_with_the_same_items(file):
     for name, saved in json.loads((ROOT / "tests/data" / file).read_text()).items():
         iterator = iter(SEEDINGS[name]())

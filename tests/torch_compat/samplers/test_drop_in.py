@@ -19,7 +19,10 @@ import torch_compat as tc
 from tests.torch_compat.samplers.each_sampler import interleave
 from tests.torch_compat.samplers.test_contract import Echo, flatten, take
 
-pytestmark = pytest.mark.filterwarnings("ignore:os.fork", "ignore:.*set_vital")
+pytestmark = [
+    pytest.mark.usefixtures("quick_compiles"),
+    pytest.mark.filterwarnings("ignore:os.fork", "ignore:.*set_vital"),
+]
 both = pytest.mark.parametrize("library", [data, tc], ids=["torch", "ours"])
 
 UNSEEDED = {
@@ -50,6 +53,7 @@ def generator(seed=1):
 
 
 @every_kind
+@pytest.mark.sweep
 def test_each_pass_draws_its_seed_at_its_first_item(make):
     sampler = make()
     iterator, before = iter(sampler), torch.get_rng_state()

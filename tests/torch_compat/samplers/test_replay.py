@@ -14,6 +14,8 @@ from tests.support.stats import assert_follows
 from tests.torch_compat.samplers.test_contract import Echo, flatten, take
 from torch_compat._samplers import priorities
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def segments(**options):
     return tc.SegmentSampler([5, 0, 2, 7], 3, seed=0, **options)
@@ -131,6 +133,7 @@ def test_a_bad_update_sets_nothing_and_a_deep_copy_is_independent():
 
 
 @pytest.mark.parametrize("world", [1, 3, 7])
+@pytest.mark.sweep
 def test_bucket_ranks_get_equally_many_batches_and_each_item_once(world):
     lengths = np.random.default_rng(0).integers(1, 100, 500)
     stream, seen = js.streams.Bucketed(4, lengths, 300), []
@@ -195,6 +198,7 @@ def test_turning_the_cores_checks_off_leaves_torchs_on():
     assert sampler.priorities.tolist() == [1, 2]
 
 
+@pytest.mark.long
 def test_with_more_ranks_than_items_in_the_last_batch_jax_masks_and_torch_repeats():
     lengths, ranks = [4, 4], range(5)
     indices, mask, _ = js.streams.Bucketed(0, lengths, 8).take(0, num_replicas=5)

@@ -33,6 +33,7 @@ SETTINGS = {"digits": tc.Integers(1, 5, inclusive=True), "size": tc.OneOf([128, 
         ),
     ],
 )
+@pytest.mark.sweep
 def test_torch_and_jax_agree(sampler, stream):
     sampler, stream = sampler(), stream()
     for epoch in range(2):
@@ -69,6 +70,7 @@ def test_settings_can_be_held_and_can_be_any_object():
     assert_uniform(drawn[:, 0], 3)
 
 
+@pytest.mark.long
 def test_settings_reach_spawned_workers():
     def batches():
         return tc.RandomSampler(range(20), seed=0).batched(4, settings=SETTINGS, item_seeds=True)

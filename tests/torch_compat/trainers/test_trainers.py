@@ -10,6 +10,8 @@ from tests.support.programs import run, torchrun
 from tests.torch_compat.trainers import recipes
 from tests.torch_compat.trainers.scripts import BATCH, EPOCHS, SIZE, all_scripts
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module", params=[1, 2], ids=["one process", "two processes"])
 def world(request):
