@@ -8,10 +8,10 @@ demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
 
 test: .venv/installed
-	.venv/bin/pytest -n 2 -m "not long"
+	.venv/bin/pytest -n 2 --quick
 
-test-all: test
-	.venv/bin/pytest -n 2 -m long
+test-all: .venv/installed
+	.venv/bin/pytest -n 2
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -21,21 +21,36 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick",
+        action="store_true",
+        help="leave out long tests and the later cases of sweeps, and skip LLVM's optimisations",
+    )
+
+
+def pytest_configure(config):
+    jax.config.update("jax_disable_most_optimizations", config.option.quick)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.option.quick:
+        return
+    first_cases = {item.function: item for item in reversed(items)}
+
+    def is_quick(item):
+        is_later_case = item.get_closest_marker("sweep") and item is not first_cases[item.function]
+        return not (is_later_case or item.get_closest_marker("long"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
+    items[:] = filter(is_quick, items)
+
+
 @pytest.fixture(scope="module")
-def quick_compiles():
+def quick_compiles(pytestconfig):
     """Skip LLVM's optimisations, for tests of tracing, partitioning and integer logic."""
     jax.config.update("jax_disable_most_optimizations", True)
     yield
-    jax.config.update("jax_disable_most_optimizations", False)
-    jax.clear_caches()  # so that no other test runs on unoptimised code
-
-
-@pytest.hookimpl(tryfirst=True)  # before `-m` selects tests
-def pytest_collection_modifyitems(items):
-    """Mark every case of a sweep as long, except the first."""
-    started = set()
-    for item in items:
-        if item.get_closest_marker("sweep"):
-            if item.function in started:
-                item.add_marker("long")
-            started.add(item.function)
+    if not pytestconfig.option.quick:
+        jax.config.update("jax_disable_most_optimizations", False)
+        jax.clear_caches()  # so that no other test runs on unoptimised code

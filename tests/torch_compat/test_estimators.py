@@ -13,8 +13,6 @@ from tests.support.oracles import ordered_probabilities, sequence_codes
 from tests.support.programs import run_code
 from tests.support.stats import assert_follows
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 SLOPES, ROWS = torch.tensor([1, -0.5, 0.2, 2]), 40_000
 
 
@@ -97,6 +95,7 @@ class Model(torch.nn.Module):
 @pytest.mark.parametrize(
     "search", [tc.stochastic_beam_search, tc.beam_search, tc.ancestral_sampling]
 )
+@pytest.mark.sweep
 def test_searches_drive_a_torch_model(search):
     model = Model()
     sample = search(5, model, torch.zeros(8), 4, end_token=2)
@@ -179,6 +178,7 @@ def test_input_is_read_as_in_the_core():
         tc.multinomial(np.ma.array([1, 2], mask=[0, 1]), 1)
 
 
+@pytest.mark.sweep
 def test_a_number_as_the_baseline_is_subtracted():
     logits = SLOPES.clone().requires_grad_()
     subset, costs = tc.without_replacement(2, logits=logits), torch.tensor([101.0, 98])
@@ -214,6 +214,7 @@ def test_a_search_drops_dead_ends_and_stops_when_all_have_ended():
     np.testing.assert_allclose(gradient, [0, chance - 1, 1 - chance, 0], atol=1e-6)
 
 
+@pytest.mark.long
 def test_one_function_defines_an_estimator_for_both_libraries():
     printed = run_code("""
         import jax, jax.numpy as jnp, torch, jaxsample as js

@@ -49,6 +49,7 @@ def test_all_orders_of_a_few_items_are_equally_likely(size):
 
 
 @pytest.mark.parametrize("size", [64, 65, 129])
+@pytest.mark.sweep
 def test_pairs_of_positions_are_jointly_uniform(size):
     pairs = np.array([[0, 1], [0, 8], [0, 16], [size - 2, size - 1]])
     drawn = over_keys(lambda key: js.permuted(key, size, pairs), 2_000_000)

@@ -33,6 +33,7 @@ def test_rows_that_are_sorted_together_stay_apart(shape):
 
 
 @pytest.mark.parametrize("size", [50, 3000, 40_000])
+@pytest.mark.sweep
 def test_later_scores_break_ties(size):
     coarse, fine = np.random.default_rng(0).normal(size=(2, size)).astype(np.float32)
     coarse = (coarse * 20).round() + 0.5

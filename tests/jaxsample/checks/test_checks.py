@@ -99,6 +99,7 @@ def test_one_bad_lane_raises(entry, transform):
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.sweep
 def test_unchecked_bad_rows_give_the_largest_int32(entry):
     call = jax.jit(jax.vmap(lambda w: ENTRIES[entry](w, check=False)))
     draws = call(np.float32([[1, 2, 3]] + [row for row, _ in BAD_WEIGHTS]))

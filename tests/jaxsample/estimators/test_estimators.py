@@ -224,6 +224,7 @@ def test_two_nested_layers_against_enumeration():
     "row", [r for r in TOY if r["k"] in (2, 4)], ids=lambda r: f"{r['eta']},{r['k']}"
 )
 @pytest.mark.parametrize("baseline", [True, False])
+@pytest.mark.sweep
 def test_the_bernoulli_toy_by_enumeration(row, baseline):
     bits = np.array(list(itertools.product([0, 1], repeat=3)), np.float32)
     costs = ((bits - np.float32([0.6, 0.51, 0.48])) ** 2).sum(-1)
@@ -314,6 +315,7 @@ def test_gradient_moments_match_numpy():
 
 @pytest.mark.parametrize("baseline", [100.0, 100, np.float32([100, -3]), jnp.float32(100)])
 @pytest.mark.parametrize("name", ["unordered_set", "priority"])
+@pytest.mark.sweep
 def test_a_number_as_the_baseline_is_subtracted(name, baseline):
     def estimate(logits, costs, baseline):
         subset = js.without_replacement(KEY, 2, logits=logits)

@@ -42,6 +42,7 @@ def test_sinks_stay_put(build):
 
 
 @each_builder
+@pytest.mark.sweep
 def test_an_empty_row_of_an_action_keeps_its_state(build):
     chain = build(np.stack([COUNTS, 0 * COUNTS], axis=1), empty_rows="stay")
     assert chain.step(KEY, np.arange(4), 1).tolist() == [0, 1, 2, 3]

@@ -53,7 +53,7 @@ def test_light_items_keep_their_ratios_once_the_heavy_one_is_gone(weights):
     [(1000, 4), (100_003, 4), (20_000, 4), (14_000, 8), (20_000, 16)],
     ids=["top-k by blocks", "top-k", "one round of draws", "several rounds", "too many repeats"],
 )
-@pytest.mark.sweep
+@pytest.mark.long
 def test_large_draws_follow_the_weights_at_every_stage(k, period):
     size = 2 * 100_003
     weights = np.float32([0, 1, 0, 3] + [0] * 12)[np.arange(size) % period]
@@ -86,6 +86,7 @@ def test_each_row_of_a_large_draw_takes_its_own_method():
             draw(KEY, row, True)
 
 
+@pytest.mark.long
 def test_huge_integer_weights_that_dominate_are_drawn_first():
     with jax.enable_x64():
         weights = jnp.ones(2**14, np.int64).at[:8].set(2**62)
@@ -97,7 +98,7 @@ def test_no_distinct_draws_from_several_blocks():
 
 
 @pytest.mark.parametrize("k", [9, 9000, 40_000])
-@pytest.mark.sweep
+@pytest.mark.long
 def test_x64_changes_no_large_draw(k):
     def draws():
         weights = np.arange(1, 40_001, dtype=np.float32)

@@ -118,6 +118,7 @@ def test_draws_up_to_the_limit_are_accepted(count):
 
 
 @pytest.mark.parametrize("depth", [0, -1e9])
+@pytest.mark.sweep
 def test_ties_in_a_long_order_do_not_go_by_index(depth):
     """Were they to, 50.8% of the neighbours would ascend."""
     logits = np.full(2_000_003, depth, np.float32)

@@ -41,6 +41,7 @@ def test_systematic_counts_are_within_one_at_ten_million(kind):
     assert not counts[weights == 0].any()
 
 
+@pytest.mark.long
 def test_float64_weights_are_not_rounded():
     weights = np.tile([1 + 0.99 * 2**-24, 3 + 2.01 * 2**-24], (16, 1))
     assert ((js.resample(KEY, 10**7, weights=weights) == 0).sum(1) >= 2_500_000).all()

@@ -86,6 +86,7 @@ def test_batches_of_a_few_items_from_each_of_several_classes():
 
 
 @pytest.mark.parametrize("world", [None, 3, 7])
+@pytest.mark.sweep
 def test_buckets_hold_each_item_once_within_the_budget(world):
     lengths = np.random.default_rng(0).lognormal(4, 1, 3000).astype(int).clip(max=2000)
     stream = Bucketed(0, lengths, 2000, num_buckets=6)
@@ -138,6 +139,7 @@ def test_a_place_in_a_run_needs_no_division(fraction, share):
     assert to_int(last) == fraction // share + (2**64 - 1 - fraction) // share
 
 
+@pytest.mark.long
 def test_classes_meet_as_many_others_as_in_independent_batches():
     labels = np.arange(12_936) % 751
     stream = BalancedBatches(0, labels, 16, 4)
@@ -149,7 +151,7 @@ def test_classes_meet_as_many_others_as_in_independent_batches():
 
 
 @pytest.mark.parametrize(("size", "group"), [(17, 4), (5, 4), (7, 7), (9, 6), (3, 5), (67, 12)])
-@pytest.mark.sweep
+@pytest.mark.long
 def test_items_regroup_and_still_come_once_a_cycle(size, group):
     batches = run(BalancedBatches(0, np.zeros(size), 1, group), 40 * size)
     np.testing.assert_array_equal(

@@ -218,6 +218,7 @@ def test_bad_arguments(call, text):
         call()
 
 
+@pytest.mark.long
 def test_a_batch_is_the_same_with_jit_disabled():
     stream = js.streams.Shuffled(0, 100)
     expected = stream.batch(13, 8, num_replicas=2, rank=1).indices

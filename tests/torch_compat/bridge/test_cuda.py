@@ -8,6 +8,7 @@ from tests.support.stats import assert_follows
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
+@pytest.mark.long
 def test_without_the_cuda_plugin_the_cpu_stands_in():
     printed = run_code("""
         from jaxlib import xla_client

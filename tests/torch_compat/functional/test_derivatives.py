@@ -10,8 +10,6 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_compat as tc
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 THETA = 0.25
 SLOPES, OFFSETS = torch.tensor(np.random.default_rng(0).normal(size=(2, 3, 3)))
 IS_FIRST = torch.arange(9).reshape(3, 3) == 0
@@ -112,6 +110,7 @@ def test_reverse_mode(name, recomputes):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep
 def test_forward_mode_alone_and_over_reverse(name):
     torch.manual_seed(0)
     theta = torch.tensor(THETA, dtype=torch.float64, requires_grad=True)

@@ -11,8 +11,6 @@ import torch_compat as tc
 from tests.jaxsample.markov.test_queries import CHANCES, COUNTS
 from tests.support.stats import assert_follows
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 MATRIX = torch.tensor(CHANCES * [[1], [2], [3], [4]])
 SHIFT = torch.eye(4).roll(1, 1)
 each_size = pytest.mark.parametrize("count", [8, 8000], ids=["host", "jax"])

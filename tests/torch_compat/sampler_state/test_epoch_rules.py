@@ -12,10 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 import torch_compat as tc
 from tests.torch_compat.samplers.test_contract import flatten, take
 
-pytestmark = [
-    pytest.mark.usefixtures("quick_compiles"),
-    pytest.mark.filterwarnings("ignore:this sampler keeps starting"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:this sampler keeps starting")
 SIZE = 24
 
 

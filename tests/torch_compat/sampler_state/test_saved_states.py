@@ -10,8 +10,6 @@ import torch_compat as tc
 from tests.support.programs import ROOT
 from tests.torch_compat.samplers.each_sampler import SAMPLERS, order
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 MAKERS = SAMPLERS | {
     "distributed": lambda: tc.DistributedSampler(range(53), 2, 1),
     "segments": lambda: tc.SegmentSampler([5, 0, 7], 3, seed=0),
@@ -80,6 +78,7 @@ def test_the_epochs_run_on_after_a_version_1_state():
 
 
 @pytest.mark.parametrize("name", ["class batches", "ties"])
+@pytest.mark.long
 def test_an_earlier_order_lasts_to_the_end_of_its_pass_and_no_longer(name):
     """The state of "ties" was saved between two items that now come the other way round."""
     saved = json.loads((ROOT / "tests/data/states_v1_orders.json").read_text())[name]

@@ -18,6 +18,7 @@ from tests.torch_compat.samplers.each_sampler import SAMPLERS, SIZE, interleave,
 from torch_compat._iteration.passes import Pass
 
 pytestmark = [
+    pytest.mark.sweep,
     pytest.mark.parametrize("make", SAMPLERS.values(), ids=SAMPLERS),
     # Other tests in this process start JAX's backends; test_guest.py checks for the warning.
     pytest.mark.filterwarnings("ignore:os.fork", "ignore:.*set_vital"),
@@ -40,7 +41,6 @@ class Echo(data.Dataset):
 
 @settings(max_examples=10)
 @given(world=ranks, pad=st.booleans(), batch_size=batch_sizes, drop_last=st.booleans())
-@pytest.mark.sweep
 def test_ranks_split_one_order_and_len_is_exact(make, world, pad, batch_size, drop_last):
     sampler, shares = make(), []
     for rank in range(world):
@@ -263,7 +263,6 @@ def test_loading_rewinds_a_running_iterator(make):
 @pytest.mark.parametrize(
     "workers", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
 )
-@pytest.mark.sweep
 def test_dataloader(make, workers):
     for given_as in {"sampler": make(), "batch_size": 8}, {"batch_sampler": make().batched(8)}:
         loader = data.DataLoader(Echo(), collate_fn=list, **given_as, **workers)
@@ -274,7 +273,6 @@ def test_dataloader(make, workers):
 
 
 @pytest.mark.parametrize(("workers", "batched"), [(0, False), (0, True), (2, False), (2, True)])
-@pytest.mark.sweep
 def test_stateful_dataloader_resumes_in_a_later_epoch(make, workers, batched):
     if workers and isinstance(make(), tc.PrioritizedSampler):
         with pytest.raises(RuntimeError, match="latest priorities"):

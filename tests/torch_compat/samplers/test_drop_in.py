@@ -19,10 +19,7 @@ import torch_compat as tc
 from tests.torch_compat.samplers.each_sampler import interleave
 from tests.torch_compat.samplers.test_contract import Echo, flatten, take
 
-pytestmark = [
-    pytest.mark.usefixtures("quick_compiles"),
-    pytest.mark.filterwarnings("ignore:os.fork", "ignore:.*set_vital"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:os.fork", "ignore:.*set_vital")
 both = pytest.mark.parametrize("library", [data, tc], ids=["torch", "ours"])
 
 UNSEEDED = {

@@ -14,8 +14,6 @@ from tests.support.stats import assert_follows
 from tests.torch_compat.samplers.test_contract import Echo, flatten, take
 from torch_compat._samplers import priorities
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def segments(**options):
     return tc.SegmentSampler([5, 0, 2, 7], 3, seed=0, **options)
