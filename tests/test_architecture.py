@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md, checked on the source of both packages."""
 
 import ast
+import graphlib
 import itertools
 
 import pytest
@@ -99,12 +100,24 @@ def test_every_folder_has_a_layer():
     assert set(map(part_of, modules)) == set(HEIGHTS) - {"jaxsample", "torch_compat"}
 
 
+def test_the_modules_of_the_core_import_in_no_cycle():
+    modules = set(CORE)
+    imported = {
+        name: {x if x in CORE else x.rpartition(".")[0] for x in imports_of(CORE[name])} & modules
+        for name in modules
+    }
+    assert set(graphlib.TopologicalSorter(imported).static_order()) == modules
+
+
 def private_attributes(sources):
-    """Those that the sources define, and those that they use."""
+    """Those that the sources define, and those that they use on other objects than `self`."""
     defined, used = set(), set()
     for source in sources:
         for node in nodes_of(source, ast.Attribute):
-            (defined if isinstance(node.ctx, ast.Store) else used).add(node.attr)
+            if isinstance(node.ctx, ast.Store):
+                defined.add(node.attr)
+            if getattr(node.value, "id", "") not in ("self", "cls"):
+                used.add(node.attr)
         for body in itertools.chain(*(node.body for node in nodes_of(source, ast.ClassDef))):
             targets = getattr(body, "targets", [getattr(body, "target", body)])
             defined |= {getattr(body, "name", "")} | {getattr(x, "id", "") for x in targets}
@@ -112,9 +125,9 @@ def private_attributes(sources):
 
 
 def test_torch_compat_touches_no_private_attribute_of_the_core():
-    (of_core, _), (own, used) = (private_attributes(x.values()) for x in (CORE, TORCH))
+    (of_core, _), (_, used) = (private_attributes(x.values()) for x in (CORE, TORCH))
     assert {"_layers", "_with"} <= of_core
-    assert not (used - own) & of_core
+    assert used & of_core <= {"_source"}  # which a sharded sampler has too
 
 
 def test_the_interop_module_exports_only_what_torch_compat_uses():

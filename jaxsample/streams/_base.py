@@ -1,5 +1,6 @@
 """The stream interface, and the batching that every stream shares."""
 
+import abc
 import functools
 import hashlib
 import numbers
@@ -69,7 +70,7 @@ class PreparedEpoch(NamedTuple):
     prepared: Any
 
 
-class Stream:
+class Stream(abc.ABC):  # noqa: B024 (`__init__` requires one of two methods)
     """An order of indices for each epoch, as a pure function of (seed, epoch, position).
 
     A stream is a frozen pytree. To write one, call `super().__init__` and define `index_at`; also
@@ -183,7 +184,7 @@ class Stream:
     def _epoch_seed(self, epoch: Array) -> Seed:
         return derive_seed(self._seed, Purpose.EPOCH, epoch)
 
-    def _require_item_indices(self) -> None:
+    def _require_item_indices(self) -> None:  # noqa: B027 (most streams have nothing to check)
         """Raise if the indices number something other than items, as those of `Bucketed` do."""
 
     def _with_order_version(self, version: int) -> "Stream":
@@ -214,7 +215,8 @@ class Stream:
 
     def __init_subclass__(cls) -> None:
         """Register each subclass as a pytree, and for serialisation by `jax.export`."""
-        if "index_at" in vars(cls) and "at" not in vars(cls) and cls.at is not Stream.at:
+        nearest = next(vars(base) for base in cls.__mro__ if {"at", "index_at"} & vars(base).keys())
+        if "at" not in nearest and cls.at is not Stream.at:
             raise TypeError(
                 f"{cls.__name__} inherits `at`, which would bypass its index_at: keep the other "
                 "stream as an attribute, and call that stream's index_at"

@@ -77,7 +77,7 @@ class Bucketed(Stream):
         ((3, 3), (1, 10))
     """
 
-    static = ("shapes", "_gives_numbers")
+    static = ("shapes",)
 
     def __init__(
         self,
@@ -105,7 +105,6 @@ class Bucketed(Stream):
         )
         # The number of a batch of the largest size. A bucket's first batch is always full.
         self._largest = self._first_batches[sizes.argmax()]
-        self._gives_numbers = False
 
     def batch_numbers(self) -> "Bucketed":
         """A copy of this stream on which `batch` works, and gives batch numbers as its indices.
@@ -113,10 +112,11 @@ class Bucketed(Stream):
         Call its `batch(step, 1, settings=...)` to get the settings and a key for the batch that
         `take(step)` returns.
         """
-        return self._with(_gives_numbers=True)
+        # The marker is an empty pytree, so it survives `jit` and adds no array to a checkpoint.
+        return self._with(_gives_numbers=())
 
     def _require_item_indices(self) -> None:
-        if not self._gives_numbers:
+        if not hasattr(self, "_gives_numbers"):
             raise TypeError(
                 "a Bucketed stream's indices number its batches, not its items. For the items, "
                 "call take(step), or in torch use BucketBatchSampler. For the numbers, or for "

@@ -7,13 +7,10 @@ import pandas as pd
 import pytest
 
 import jaxsample as js
+from tests.jaxsample.sampling.test_categorical import one_per_key
 from tests.support.stats import assert_follows
 
 KEY = jax.random.key(0)
-
-
-def one_per_key(count, **rows):
-    return jax.vmap(lambda key: js.categorical(key, **rows))(jax.random.split(KEY, count))
 
 
 METHODS = {

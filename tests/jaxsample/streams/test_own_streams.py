@@ -66,3 +66,6 @@ def test_a_stream_that_could_not_work_is_refused():
         Backwards(2**31)
     with pytest.raises(TypeError, match="would bypass its index_at"):
         type("Changed", (Shuffled,), {"index_at": Backwards.index_at})
+    mixin = type("Mixin", (), {"index_at": Backwards.index_at})
+    with pytest.raises(TypeError, match="would bypass its index_at"):
+        type("Mixed", (mixin, Shuffled), {})

@@ -8,24 +8,12 @@ import pytest
 from scipy.special import log_softmax, logsumexp
 
 import jaxsample as js
+from tests.support.many_keys import assert_threshold_is_right, over_keys
 from tests.support.oracles import normalise, ordered_probabilities, sequence_codes
 from tests.support.stats import assert_follows, assert_uniform
 
 KEY = jax.random.key(0)
 INF = np.inf
-
-
-def over_keys(function, count=60_000):
-    return jax.device_get(jax.jit(jax.vmap(function))(jax.random.split(KEY, count)))
-
-
-def assert_threshold_is_right(subsets):
-    """Priority weights add up to one on average only if the threshold has its exact law."""
-    totals = np.asarray(js.estimators.weights(subsets, "priority"), np.float64).sum(-1)
-    assert abs(totals.mean() - 1) < 5 * totals.std() / np.sqrt(len(totals))
-    np.testing.assert_allclose(
-        np.exp(subsets.log_probs).sum(-1) + np.exp(subsets.log_rest), 1, rtol=1e-5
-    )
 
 
 # A Markov chain over three tokens, of which 2 ends the sequence, with a bias that grows.

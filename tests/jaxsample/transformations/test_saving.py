@@ -13,6 +13,7 @@ import scipy.sparse
 from jax import export, lax
 
 import jaxsample as js
+from jaxsample._src.backend import jax_export
 from tests.jaxsample.transformations.test_transforms import checked, each_call, inputs, looped
 from tests.support.programs import ROOT
 
@@ -237,6 +238,12 @@ def test_checkpoints_keep_their_names(name):
     leaves = jax.tree.leaves_with_path(made(name)[0])
     expected = json.loads((ROOT / "tests/data/checkpoint_paths.json").read_text())[name]
     assert [jax.tree_util.keystr(path) for path, _ in leaves] == expected.split()
+
+
+def test_exported_functions_keep_their_class_names():
+    """A saved function finds each pytree class by name, so none of these may be renamed."""
+    expected = (ROOT / "tests/data/exported_names.txt").read_text().split()
+    assert set(expected) <= set(jax_export._times_named)
 
 
 def test_orbax_restores_samples(tmp_path):
