@@ -107,6 +107,7 @@ class Stream(abc.ABC):  # noqa: B024 (`__init__` requires one of two methods)
         Returns:
             Integer indices in the shape of `position`.
         """
+        self._require_item_indices()
         return _require_int32(self.at(prepared, uint64.from_word(position)))
 
     def at(self, prepared: Any, position: Wide) -> Array | Wide:
@@ -115,7 +116,15 @@ class Stream(abc.ABC):  # noqa: B024 (`__init__` requires one of two methods)
         If an epoch has at most 2**32 positions, `position.low` holds the whole position. Return
         int32 indices, or a `Wide` if int32 cannot hold them.
         """
-        return self.index_at(prepared, position.low.astype(np.int32))
+        indices = self.index_at(prepared, position.low.astype(np.int32))
+        is_array = isinstance(indices, Array | np.ndarray)
+        if not is_array or indices.dtype.kind not in "iu" or indices.shape != position.low.shape:
+            found = f"{indices.dtype}{list(indices.shape)}" if is_array else type(indices).__name__
+            raise TypeError(
+                f"{type(self).__name__}.index_at must return integers in the shape of position, "
+                f"{list(position.low.shape)}, got {found}"
+            )
+        return indices
 
     @property
     def length(self) -> int:
@@ -214,7 +223,9 @@ class Stream(abc.ABC):  # noqa: B024 (`__init__` requires one of two methods)
         super().__setattr__(name, value)
 
     def __init_subclass__(cls) -> None:
-        """Register each subclass as a pytree, and for serialisation by `jax.export`."""
+        """Check each subclass, and register it as a pytree and for `jax.export`."""
+        if isinstance(cls.static, str) and len(cls.static) > 1:
+            raise TypeError(f"static must be a tuple of names, such as ({cls.static!r},)")
         nearest = next(vars(base) for base in cls.__mro__ if {"at", "index_at"} & vars(base).keys())
         if "at" not in nearest and cls.at is not Stream.at:
             raise TypeError(

@@ -109,11 +109,19 @@ class Bucketed(Stream):
     def batch_numbers(self) -> "Bucketed":
         """A copy of this stream on which `batch` works, and gives batch numbers as its indices.
 
-        Call its `batch(step, 1, settings=...)` to get the settings and a key for the batch that
-        `take(step)` returns.
+        Call its `batch(step, 1, settings=...)`, with the same ranks as `take`, to get the settings
+        and a key for the batch that `take(step)` returns.
         """
         # The marker is an empty pytree, so it survives `jit` and adds no array to a checkpoint.
         return self._with(_gives_numbers=())
+
+    def steps_per_epoch(
+        self, batch_size: int, num_replicas: int = 1, drop_last: bool = False
+    ) -> int:
+        """How many steps of `take` make one epoch. `batch_size` counts batches, so pass 1."""
+        if batch_size != 1 and not hasattr(self, "_gives_numbers"):
+            raise ValueError("take reads one whole batch a step: call steps_per_epoch(1, replicas)")
+        return super().steps_per_epoch(batch_size, num_replicas, drop_last)
 
     def _require_item_indices(self) -> None:
         if not hasattr(self, "_gives_numbers"):

@@ -171,6 +171,8 @@ def test_the_numbers_of_batches_cannot_be_taken_for_items():
     for reader in stream, stream.epoch(1):
         with pytest.raises(TypeError, match=r"not its items.*take\(step\).*batch_numbers"):
             reader.batch(0, 1)
+    with pytest.raises(ValueError, match="one whole batch a step"):
+        stream.steps_per_epoch(8)
     numbers = stream.batch_numbers().batch(0, 3).indices.tolist()
     assert sorted(numbers) == [0, 1, 2]
     assert [int(stream.take(step).bucket) for step in range(3)] == [min(n, 1) for n in numbers]

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxsample.streams import Shuffled, Stream
+from jaxsample.streams import Bucketed, Shuffled, Stream
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -66,6 +66,29 @@ def test_a_stream_that_could_not_work_is_refused():
         Backwards(2**31)
     with pytest.raises(TypeError, match="would bypass its index_at"):
         type("Changed", (Shuffled,), {"index_at": Backwards.index_at})
+    with pytest.raises(TypeError, match="static must be a tuple"):
+        type("NoComma", (Backwards,), {"static": "size"})
     mixin = type("Mixin", (), {"index_at": Backwards.index_at})
     with pytest.raises(TypeError, match="would bypass its index_at"):
         type("Mixed", (mixin, Shuffled), {})
+
+
+@pytest.mark.parametrize(
+    ("wrong", "found"),
+    [
+        (lambda position: position / 2, "float32"),
+        (lambda position: position > 2, "bool"),
+        (lambda position: position[:, None], r"int32\[4, 1\]"),
+        (lambda position: 3, "int$"),
+        (lambda position: None, "NoneType"),
+    ],
+)
+def test_what_is_not_an_index_for_each_position_is_refused(wrong, found):
+    kind = type("Wrong", (Stream,), {"index_at": lambda self, prepared, position: wrong(position)})
+    with pytest.raises(TypeError, match=f"Wrong.index_at must return integers.*got {found}"):
+        kind(0, 10).batch(0, 4)
+
+
+def test_a_wrapper_does_not_take_batch_numbers_for_items():
+    with pytest.raises(TypeError, match="not its items"):
+        Doubled(Bucketed(0, [2, 9], 10)).batch(0, 2)
