@@ -79,7 +79,7 @@ def test_a_stream_that_could_not_work_is_refused():
         (lambda position: position / 2, "float32"),
         (lambda position: position > 2, "bool"),
         (lambda position: position[:, None], r"int32\[4, 1\]"),
-        (lambda position: 3, "int$"),
+        (lambda position: 3, r"int\b"),
         (lambda position: None, "NoneType"),
     ],
 )
