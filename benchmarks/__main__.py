@@ -1,42 +1,92 @@
 """Time jaxsample beside its peers, on whichever device JAX has, and print the ratios."""
 
 import argparse
+import platform
+import secrets
 import sys
+from pathlib import Path
 
+import cpuinfo
 import jax
 import torch
 
-from benchmarks import harness, runs
+from benchmarks import tables
+from benchmarks.chart import plot
+from benchmarks.cold import cold_run
+from benchmarks.runs import WITH_256_BIT_VECTORS, in_new_process, summarise, warm_run
+
+DOCS = Path(__file__).parents[1] / "docs"
 
 
-def main() -> None:
+def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help="parts of job names, or row numbers from rows.py")
-    parser.add_argument("--sweep", action="store_true", help="time the untuned inputs instead")
+    parser.add_argument("names", nargs="*", help="parts of job names, or their row numbers")
+    parser.add_argument("--sweep", action="store_true", help="time the awkward inputs instead")
     parser.add_argument("--jit", action="store_true", help="wrap our calls in jax.jit")
+    parser.add_argument("--runs", type=int, default=3, metavar="N", help="the number of runs")
+    parser.add_argument("--seed", type=int, help="draws the first run's sizes; random by default")
+    parser.add_argument("--own-vectors", action="store_true", help="skip the runs with 256 bits")
     parser.add_argument(
-        "--runs", type=int, default=1, metavar="N", help="report the median of N separate runs"
+        "--publish", action="store_true", help="rewrite the manual's tables and chart"
     )
-    parser.add_argument("--chart", metavar="PNG", help="also plot the speed-ups")
     options = parser.parse_args()
     if options.runs < 1:
         parser.error("--runs must be at least 1")
-
-    results = runs.median_of_runs(options.runs, options.names, options.sweep, options.jit)
-    if not results:
-        parser.error(f"no case matches {' '.join(options.names)}")
-    setting = f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, torch {torch.__version__}"
-    print(setting + (f", median of {options.runs} runs" if options.runs > 1 else ""), end="\n\n")
-    print(harness.table(results), flush=True)
-    for result in results:
-        for message in result.missed_floors():
-            print(message, file=sys.stderr)
-    if options.chart:
-        from benchmarks.chart import plot
-
-        # The README's selection, unless the user has made one.
-        is_selected = options.names or options.sweep
-        plot([result for result in results if is_selected or result.in_chart], options.chart)
+    is_partial = options.names or options.sweep or options.jit or options.own_vectors
+    if options.publish and (is_partial or options.runs < 3 or options.seed is not None):
+        parser.error("--publish takes at least three runs of every job, on sizes that nobody chose")
+    return options
 
 
-main()
+def describe_machine(seeds: range) -> str:
+    processor, device = cpuinfo.get_cpu_info(), jax.devices()[0]
+    family, model = processor.get("family"), processor.get("model")
+    name = f"{processor['brand_raw']} (family {family}, model {model})"
+    return (
+        f"Measured on {processor['count']} cores of {name}, with "
+        f"{torch.backends.cpu.get_cpu_capability()} vectors"
+        f"{'' if device.platform == 'cpu' else f', and on {device.device_kind}'}.\n"
+        f"Python {platform.python_version()}, JAX {jax.__version__}, torch {torch.__version__}. "
+        f"The sizes came from the seeds {', '.join(map(str, seeds))}."
+    )
+
+
+def main() -> None:
+    options = read_options()
+    first_seed = secrets.randbelow(10**6) if options.seed is None else options.seed
+    seeds = range(first_seed, first_seed + options.runs)
+
+    def warm_runs(environment=None):
+        settings = options.names, options.sweep, options.jit
+        return summarise(
+            [in_new_process(warm_run, seed, *settings, environment=environment) for seed in seeds]
+        )
+
+    warm = warm_runs()
+    has_wider_vectors = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    narrow = (
+        warm_runs(WITH_256_BIT_VECTORS)
+        if warm and has_wider_vectors and not options.own_vectors
+        else []
+    )
+    cold = [] if options.sweep else summarise([cold_run(seed, options.names) for seed in seeds])
+    if not (warm or cold):
+        sys.exit(f"no job matches {' '.join(options.names)}")
+
+    parts = {"machine": describe_machine(seeds)}
+    if warm:
+        parts["warm"] = tables.warm_table(warm, narrow)
+    if cold:
+        parts["cold"] = tables.cold_table(cold)
+    print(*parts.values(), sep="\n\n", flush=True)
+    for summaries, suffix in (warm + cold, ""), (narrow, ", with 256-bit vectors"):
+        for summary in summaries:
+            for message in summary.missed_floors():
+                print(message + suffix, file=sys.stderr)
+    if options.publish:
+        tables.publish(DOCS / "benchmarks.md", parts)
+        plot([summary for summary in warm if summary.case.in_chart], DOCS / "speedups.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -15,7 +15,8 @@ import torch
 Call = Callable[[], Any]
 
 ROUNDS = 3
-SECONDS_A_ROUND = 0.25
+SECONDS_A_ROUND = 0.1
+SECONDS_A_SLOW_CALL = 1.5  # a call that has had this long sits out the other rounds
 
 
 @dataclasses.dataclass
@@ -36,10 +37,13 @@ class Case:
     is_traceable: bool = True
     row: int | None = None
     in_chart: bool = False
+    sizes: tuple[int, ...] = ()  # as drawn for this run; the name has the nominal ones
 
 
 @dataclasses.dataclass
 class Result:
+    """One case in one run."""
+
     name: str
     seconds: float
     first_call: float
@@ -58,15 +62,6 @@ class Result:
     def ratios(self) -> tuple[float | None, float | None]:
         times = self.peers.get(self.usual), min(self.peers.values(), default=None)
         return times[0] and times[0] / self.seconds, times[1] and times[1] / self.seconds
-
-    def missed_floors(self) -> list[str]:
-        label = f"row {self.row}, {self.name}" if self.row else self.name
-        peers = self.usual, self.fastest
-        return [
-            f"floor missed: {label}: {ratio:.2f}x over {peer}, below {floor:g}x"
-            for peer, floor, ratio in zip(peers, self.floors, self.ratios(), strict=True)
-            if floor and ratio and ratio < floor
-        ]
 
 
 def torch_device() -> str:
@@ -92,7 +87,9 @@ def medians(calls: dict[Any, Call], seconds_a_round: float = SECONDS_A_ROUND) ->
     times: dict[Any, list[float]] = {name: [] for name in calls}
     for _ in range(ROUNDS):
         for name, call in calls.items():
-            time.sleep(seconds_a_round / 5)  # lets the last library's threads stop spinning
+            if sum(times[name]) > SECONDS_A_SLOW_CALL:
+                continue
+            time.sleep(0.03)  # lets the last library's threads stop spinning
             deadline = time.perf_counter() + seconds_a_round
             while time.perf_counter() < deadline:
                 times[name].append(seconds(call))
@@ -132,28 +129,3 @@ def peak_bytes(case: Case) -> int:
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return peak
-
-
-def as_speed_up(ratio: float | None) -> str:
-    return "-" if ratio is None else f"{ratio:.1f}x"
-
-
-def table(results: list[Result]) -> str:
-    """In Markdown, as docs/benchmarks.md has it."""
-    lines = [
-        "| Job | jaxsample, ms | Usual call | Speed-up | Fastest alternative | Speed-up "
-        "| First call, s | Peak memory, MB |",
-        "|---|--:|---|--:|---|--:|--:|--:|",
-    ]
-    for result in results:
-        over_usual, over_fastest = map(as_speed_up, result.ratios())
-        cells = (
-            *(result.name, f"{result.seconds * 1e3:.3g}"),
-            *(result.usual, over_usual, result.fastest or "-", over_fastest),
-            *(f"{result.first_call:.1f}", f"{result.peak_bytes / 1e6:.1f}"),
-        )
-        lines.append(f"| {' | '.join(cells)} |")
-    absent = {name: why for result in results for name, why in result.absent.items()}
-    return "\n".join(
-        [*lines, *(f"\nNot installed: {name} ({why})" for name, why in absent.items())]
-    )

@@ -1,16 +1,14 @@
-"""Whole programs, with our calls and in plain JAX. Run `python -m benchmarks.programs`."""
+"""Whole programs, with our calls and in plain JAX."""
 
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from blackjax.smc import resampling
 from jax import lax
 
 import jaxsample as js
-from benchmarks import harness
 from examples import blackjax_filter, gillespie, prioritized_replay
 
 KEY = jax.random.key(0)
@@ -94,23 +92,10 @@ def after_top_k(rows):
 
 PROGRAMS = {
     "Gillespie, {:,} runs": (birth_and_death, [300, gillespie.RUNS]),
-    "Prioritized replay, 3,000 steps on {:,} slots": (
+    "prioritized replay, 3,000 steps on {:,} slots": (
         replay,
         [2**12, prioritized_replay.CAPACITY, 2**20],
     ),
-    "blackjax filter, {:,} particles": (particle_filter, [500, blackjax_filter.PARTICLES]),
-    "A draw after `lax.top_k`, {} rows": (after_top_k, [16]),
+    "a blackjax filter, {:,} particles": (particle_filter, [500, blackjax_filter.PARTICLES]),
+    "a draw after `lax.top_k`, {} rows": (after_top_k, [16]),
 }
-
-if __name__ == "__main__":
-    print("| Program | jaxsample, ms | Plain JAX, ms | Speed-up | First call, s: ours; plain |")
-    print("|---|--:|--:|--:|--:|")
-    for name, (make, sizes) in PROGRAMS.items():
-        for size in sizes:
-            calls = dict(enumerate(make(size)))
-            first = [harness.seconds(call) for call in calls.values()]
-            ours, *peers = harness.medians(calls, seconds_a_round=1).values()
-            best = int(np.argmin(peers))
-            cells = f"{ours * 1e3:.1f}", f"{peers[best] * 1e3:.1f}", f"{peers[best] / ours:.2f}x"
-            cold = f"{first[0]:.1f}; {first[1 + best]:.1f}"
-            print(f"| {name.format(size)} | {' | '.join(cells)} | {cold} |", flush=True)

@@ -1,4 +1,4 @@
-"""The work on which speed is promised, named as the manual and the README's chart show it."""
+"""The work on which speed is promised. Names give nominal sizes, and each run draws its own."""
 
 import collections
 from functools import partial
@@ -11,7 +11,7 @@ from torch.utils import data
 
 import jaxsample as js
 import torch_compat as tc
-from benchmarks import peers
+from benchmarks import peers, programs
 from benchmarks.harness import Case, tensor, torch_device
 from benchmarks.peers import KEY
 
@@ -23,18 +23,23 @@ def random_weights(*shape):
     return 1 - np.random.default_rng(0).random(shape, np.float32)
 
 
-def one_draw_a_row():
-    for row, shape, floors in (
-        (1, (4096, 1024), (25, 1.5)),
-        (1, (64, VOCABULARY), (25, 1.5)),
-        (2, (262_144, 16), (10, 1)),
-    ):
+def pareto_weights(size):
+    """Skewed weights, of which a few hold much of the total."""
+    return np.float32(1 + np.random.default_rng(0).pareto(1.1, size))
+
+
+KINDS_OF_WEIGHTS = {"weights": random_weights, "skewed weights": pareto_weights}
+ROW_SHAPES = (1, (4096, 1024), 25), (1, (64, VOCABULARY), 25), (2, (262_144, 16), 10)
+
+
+def one_draw_a_row(sizes):
+    for row, nominal, usual_floor in ROW_SHAPES:
+        shape, rows = sizes.shape(*nominal), "{:,} rows of {:,}".format(*nominal)
         for kind, is_log in ("weights", False), ("logits", True):
             values = np.log(random_weights(*shape)) if is_log else random_weights(*shape)
-            is_token = is_log and shape[1] == VOCABULARY
-            job = "Next token from" if is_token else "One draw from each of"
+            is_token = is_log and nominal[1] == VOCABULARY
             yield Case(
-                f"{job} {shape[0]:,} rows of {shape[1]:,} {kind}",
+                f"{'Next token from' if is_token else 'One draw from each of'} {rows} {kind}",
                 lambda key, values, kind=kind: js.categorical(key, **{kind: values}),
                 (KEY, jnp.asarray(values)),
                 {
@@ -42,14 +47,41 @@ def one_draw_a_row():
                     "jax.random.categorical": partial(peers.jax_categorical, values, is_log),
                     "torch cumsum + searchsorted": partial(peers.torch_search, values, 1, is_log),
                 },
-                *floors,
+                usual_floor,
+                2,
                 row=row,
-                in_chart=is_token or (shape[0] == 4096 and not is_log),
+                in_chart=is_token or (nominal[0] == 4096 and not is_log),
+                sizes=shape,
             )
 
 
-def markov():
-    matrix, states = random_weights(1000, 1000), np.random.default_rng(0).integers(1000, size=10**5)
+def multinomial(sizes):
+    large = [(17, nominal, 2) for _, nominal, _ in ROW_SHAPES]
+    for row, nominal, floor in [*large, (32, (10,), 0.5), (32, (128, 6), 0.5)]:
+        weights = random_weights(*sizes.shape(*nominal))
+        others = {"torch.multinomial": partial(peers.torch_multinomial, weights, 1, False)}
+        if row == 17:
+            others["torch cumsum + searchsorted"] = partial(peers.torch_search, weights)
+        yield Case(
+            f"tc.multinomial on {' rows of '.join(f'{size:,}' for size in nominal)} weights",
+            tc.multinomial,
+            (tensor(weights), 1),
+            others,
+            None,
+            floor,
+            is_traceable=False,
+            row=row,
+            in_chart=nominal[-1] in (10, VOCABULARY),
+            sizes=weights.shape,
+        )
+
+
+def markov(sizes):
+    size, chains = sizes.shape(1000, 10**5)
+    matrix, states = (
+        random_weights(size, size),
+        np.random.default_rng(0).integers(size, size=chains),
+    )
 
     def gathered_rows():
         rows, chosen = tensor(matrix), tensor(states)
@@ -67,83 +99,110 @@ def markov():
         2,
         row=3,
         in_chart=True,
+        sizes=(chains, size),
     )
-    for row, chains, steps, floors in (4, 10**4, 1000, (2, 5)), (5, 1, MILLION, (1.5, 2)):
-        for size, floor in zip((16, 1000), floors, strict=True):
-            square, start = random_weights(size, size), states[:chains] % size
-            which = "one Markov chain" if chains == 1 else f"{chains:,} Markov chains"
-            yield Case(
-                f"{steps:,} steps of {which} with {size:,} states",
-                lambda key, chain, start, steps=steps: chain.simulate(key, start, steps),
-                (KEY, js.MarkovChain.from_matrix(square), jnp.asarray(start)),
-                {"quantecon": partial(peers.quantecon_chain, square, start, steps, True)},
-                None,
-                floor,
-                row=row,
-                in_chart=chains == 1 and size == 16,
-            )
-
-
-def many_draws():
-    for size in 1000, MILLION:
-        weights = random_weights(size)
+    for row, name, nominal_size, stickiness, floor in (
+        (4, "1,000 steps of 10,000 Markov chains", 16, 0, 2),
+        (4, "1,000 steps of 10,000 Markov chains", 1000, 0, 5),
+        (5, "A million steps of one Markov chain", 16, 0, 2),
+        (5, "A million steps of one Markov chain", 1000, 0, 2),
+        (5, "A million steps of one sticky Markov chain", 37, 27, 1),
+    ):
+        size = sizes.near(nominal_size)
+        chains, steps = sizes.shape(10**4, 1000) if row == 4 else (1, sizes.near(MILLION))
+        square = random_weights(size, size) + stickiness * size * np.eye(size, dtype=np.float32)
+        start = np.arange(chains) % size
         yield Case(
-            f"A million draws from an alias table of {size:,} weights",
-            lambda key, table: table.sample(key, MILLION),
+            f"{name} with {nominal_size:,} states",
+            lambda key, chain, start, steps=steps: chain.simulate(key, start, steps),
+            (KEY, js.MarkovChain.from_matrix(square), jnp.asarray(start)),
+            {"quantecon": partial(peers.quantecon_chain, square, start, steps, True)},
+            None,
+            floor,
+            row=row,
+            in_chart=bool(stickiness) or (row, nominal_size) == (4, 16),
+            sizes=(steps, chains, size),
+        )
+
+
+def many_draws(sizes):
+    for nominal, kind in (1000, "weights"), (MILLION, "weights"), (MILLION, "skewed weights"):
+        weights, count = KINDS_OF_WEIGHTS[kind](sizes.near(nominal)), sizes.near(MILLION)
+        yield Case(
+            f"A million draws from an alias table of {nominal:,} {kind}",
+            lambda key, table, count=count: table.sample(key, count),
             (KEY, js.AliasTable.build(weights=weights)),
             {
-                "torch.multinomial": partial(peers.torch_multinomial, weights, MILLION),
-                "SciPy DiscreteAliasUrn": partial(peers.scipy_alias, weights, MILLION, True),
+                "torch.multinomial": partial(peers.torch_multinomial, weights, count),
+                "SciPy DiscreteAliasUrn": partial(peers.scipy_alias, weights, count, True),
             },
             8,
             2,
             row=6,
-            in_chart=size == 1000,
+            in_chart=nominal == 1000,
+            sizes=(count, len(weights)),
         )
-    for row, count, floors in (7, MILLION, (6, 1)), (8, 256, (4, 2)):
-        usual = {
-            "torch.multinomial": partial(peers.torch_multinomial, weights, count),
-            "jax.random.choice": partial(peers.jax_choice, weights, count),
+    for row, nominal, usual_floor in (7, MILLION, 6), (8, 256, 4):
+        size, count = sizes.near(MILLION), sizes.near(nominal)
+        for kind, make in KINDS_OF_WEIGHTS.items():
+            weights = make(size)
+            usual = {
+                "torch.multinomial": partial(peers.torch_multinomial, weights, count),
+                "jax.random.choice": partial(peers.jax_choice, weights, count),
+            }
+            yield Case(
+                f"{nominal:,} draws from a million {kind} that are used once",
+                lambda key, w, count=count: js.categorical(key, weights=w, sample_shape=count),
+                (KEY, jnp.asarray(weights)),
+                dict(sorted(usual.items(), reverse=row == 7))
+                | {"SciPy DiscreteAliasUrn": partial(peers.scipy_alias, weights, count, False)},
+                usual_floor,
+                2,
+                row=row,
+                sizes=(count, size),
+            )
+
+
+def without_replacement(sizes):
+    for row, nominal, usual_floor in (9, 1000, 6), (10, 10**5, 2), (10, MILLION, 2):
+        size = sizes.near(MILLION)
+        count = size if nominal == MILLION else sizes.near(nominal)
+        for kind, make in KINDS_OF_WEIGHTS.items():
+            weights = make(size)
+            yield Case(
+                f"{nominal:,} draws without replacement from a million {kind}",
+                lambda key, p, count=count: js.choice(key, len(p), count, False, p),
+                (KEY, jnp.asarray(weights)),
+                {
+                    "torch.multinomial": partial(peers.torch_multinomial, weights, count, False),
+                    "NumPy Gumbel top-k": partial(peers.numpy_race, weights, count),
+                },
+                usual_floor,
+                2,
+                row=row,
+                in_chart=(nominal, kind) == (1000, "weights"),
+                sizes=(count, size),
+            )
+
+
+def shuffles(sizes):
+    for nominal in MILLION, 10 * MILLION:
+        size = sizes.near(nominal)
+        others = {
+            "torch.randperm": lambda n=size: partial(torch.randperm, n, device=torch_device())
         }
+        if nominal == MILLION:  # JAX's takes many seconds on ten times as many
+            others = {"jax.random.permutation": partial(peers.jax_permutation, size)} | others
         yield Case(
-            f"{count:,} draws from a million weights that are used once",
-            lambda key, w, count=count: js.categorical(key, weights=w, sample_shape=count),
-            (KEY, jnp.asarray(weights)),
-            dict(sorted(usual.items(), reverse=row == 7))
-            | {"SciPy DiscreteAliasUrn": partial(peers.scipy_alias, weights, count, False)},
-            *floors,
-            row=row,
-        )
-
-
-def without_replacement():
-    weights = random_weights(MILLION)
-    for row, count, floors in (9, 1000, (6, 2)), (10, 10**5, (2, 1)), (10, MILLION, (2, 1)):
-        yield Case(
-            f"{count:,} weighted draws without replacement from a million items",
-            lambda key, p, count=count: js.choice(key, MILLION, count, False, p),
-            (KEY, jnp.asarray(weights)),
-            {
-                "torch.multinomial": partial(peers.torch_multinomial, weights, count, False),
-                "NumPy Gumbel top-k": partial(peers.numpy_race, weights, count),
-            },
-            *floors,
-            row=row,
-            in_chart=count == 1000,
-        )
-    for size in MILLION, 10 * MILLION:
-        yield Case(
-            f"Shuffle {size:,} indices",
+            f"Shuffle {nominal:,} indices",
             lambda key, size=size: js.permutation(key, size),
             (KEY,),
-            {
-                "jax.random.permutation": partial(peers.jax_permutation, size),
-                "torch.randperm": lambda n=size: partial(torch.randperm, n, device=torch_device()),
-            },
-            50,
+            others,
+            50 if nominal == MILLION else None,
             2,
             row=11,
-            in_chart=size == MILLION,
+            in_chart=nominal == MILLION,
+            sizes=(size,),
         )
 
 
@@ -151,12 +210,13 @@ def exhaust(iterable):
     collections.deque(iterable, maxlen=0)
 
 
-def samplers():
-    items, weights = range(MILLION), torch.tensor(random_weights(MILLION))
+def samplers(sizes):
+    size = sizes.near(MILLION)
+    items, weights = range(size), torch.tensor(random_weights(size))
     for name, make in {
         "RandomSampler": lambda module: module.RandomSampler(items),
-        "WeightedRandomSampler": lambda module: module.WeightedRandomSampler(weights, MILLION),
-        "DistributedSampler": lambda module: module.DistributedSampler(range(4 * MILLION), 4, 0),
+        "WeightedRandomSampler": lambda module: module.WeightedRandomSampler(weights, size),
+        "DistributedSampler": lambda module: module.DistributedSampler(range(4 * size), 4, 0),
         "BatchSampler": lambda module: module.BatchSampler(module.RandomSampler(items), 256, False),
     }.items():
         peer = {"torch's sampler": lambda make=make: partial(exhaust, make(data))}
@@ -170,24 +230,34 @@ def samplers():
             False,
             row=12,
             in_chart=name in ("RandomSampler", "WeightedRandomSampler"),
+            sizes=(size,),
         )
 
-    dataset = data.TensorDataset(torch.randn(10**5, 16), torch.arange(10**5))
+    length = sizes.near(10**5)
+    dataset = data.TensorDataset(torch.randn(length, 16), torch.arange(length))
     batches = tc.RandomSampler(dataset).batched(256, tensors=True)
+
+    def split_by_hand():
+        exhaust(data.DataLoader(dataset, None, sampler=torch.randperm(length).split(256)))
+
     yield Case(
         "A DataLoader epoch of 100,000 rows in tensor batches",
         exhaust,
         (data.DataLoader(dataset, None, sampler=batches),),
-        {"torch's DataLoader": lambda: partial(exhaust, data.DataLoader(dataset, 256, True))},
-        None,
+        {
+            "torch's DataLoader": lambda: partial(exhaust, data.DataLoader(dataset, 256, True)),
+            "randperm(n).split(256)": lambda: split_by_hand,
+        },
         10,
+        1,
         False,
         row=13,
+        sizes=(length,),
     )
 
 
-def replay():
-    priorities, updates = random_weights(2**20), random_weights(1000, 256)
+def replay(sizes):
+    priorities, updates = random_weights(sizes.near(2**20)), random_weights(1000, 256)
 
     @jax.jit
     def draw_and_update(tree, keys, updates):
@@ -209,8 +279,9 @@ def replay():
         2,
         row=14,
         in_chart=True,
+        sizes=priorities.shape,
     )
-    lengths = np.random.default_rng(0).integers(1, 1000, 10**5)
+    lengths = np.random.default_rng(0).integers(1, 1000, sizes.near(10**5))
 
     def windows(key, lengths):
         return js.sample_segments(key, lengths, 256, 16)
@@ -224,6 +295,7 @@ def replay():
             None,
             10,
             row=15,
+            sizes=lengths.shape,
         )
 
 
@@ -282,29 +354,21 @@ def overheads():
     )
 
 
-def losses():
-    sticky = random_weights(37, 37) + 997 * np.eye(37)
-    yield Case(
-        "1,000,000 steps of one sticky Markov chain with 37 states",
-        lambda key, chain: chain.simulate(key, 0, MILLION),
-        (KEY, js.MarkovChain.from_matrix(sticky)),
-        {"quantecon": partial(peers.quantecon_chain, sticky, 0, MILLION, True)},
-        in_chart=True,
-    )
-    weights = random_weights(10)
-    peer = {"torch.multinomial": partial(peers.torch_multinomial, weights)}
-    arguments = tensor(weights), 1
-    yield Case(
-        "One draw from a tiny tensor of 10 weights",
-        tc.multinomial,
-        arguments,
-        peer,
-        is_traceable=False,
-        in_chart=True,
-    )
+def whole_programs():
+    """Some of the examples, beside the same programs in plain JAX."""
+    for name, (make, program_sizes) in programs.PROGRAMS.items():
+        for size in program_sizes:
+            ours, *others = make(size)
+            names = "plain JAX", "plain JAX, by inversion"
+            others = {
+                name: lambda call=call: call for name, call in zip(names, others, strict=False)
+            }
+            yield Case(f"A program: {name.format(size)}", ours, (), others, is_traceable=False)
 
 
-def cases():
-    groups = one_draw_a_row, markov, many_draws, without_replacement, samplers, replay, gradients
-    for group in *groups, losses, overheads:
+def cases(sizes):
+    draws = one_draw_a_row, multinomial, markov, many_draws, without_replacement, shuffles
+    for group in *draws, samplers, replay:
+        yield from group(sizes)
+    for group in gradients, overheads, whole_programs:
         yield from group()

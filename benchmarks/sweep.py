@@ -48,23 +48,12 @@ def sizes():
 def thresholds():
     """Either side of each place where one method gives way to another."""
     weights = random_weights(100_003)
-    for count in 3001, 30_011, 300_007:
+    for count in 389, 397, 3001, 30_011, 300_007:
         yield draws("threshold", weights, count)
     for count in 2, 251, 257, 4093, 4099, 24_989, 25_013, 33_403, 100_003:
         yield draws("threshold", weights, count, False)
     for shape, count in ((30_011, 37), 5), ((1009, 1013), 499), ((61, 50_021), 17):
         yield draws("rows", random_weights(*shape), count, False)
-
-
-def single_chains():
-    matrix = random_weights(37, 37)
-    for steps in 262_139, 262_147:
-        yield Case(
-            f"one chain: {steps} steps",
-            lambda key, chain, steps=steps: chain.simulate(key, 0, steps),
-            (KEY, js.MarkovChain.from_matrix(matrix)),
-            {"quantecon": partial(peers.quantecon_chain, matrix, 0, steps, True)},
-        )
 
 
 def shapes_of_weights():
@@ -112,5 +101,5 @@ def interfaces():
 
 
 def cases():
-    for group in sizes, thresholds, single_chains, shapes_of_weights, interfaces:
+    for group in sizes, thresholds, shapes_of_weights, interfaces:
         yield from group()

@@ -1,1 +1,1 @@
-"""Whole programs. Each runs on its own; `benchmarks.programs` also imports some to time them."""
+"""Whole programs. Each runs on its own; the benchmarks also import some to time them."""
