@@ -20,7 +20,7 @@ from jaxsample._src.algorithms.sum_tree_draws import draw_by_priority
 from jaxsample._src.algorithms.sum_tree_layers import Items
 from jaxsample._src.algorithms.tree_descent import WeightTree
 from jaxsample._src.backend.compilation import compiled
-from jaxsample._src.backend.indexing import MAX_ITEMS, in_range
+from jaxsample._src.backend.indexing import MAX_ITEMS, in_range, padded_size
 from jaxsample._src.checks.enforce import Locate, enforce
 from jaxsample._src.checks.faults import MESSAGES, Fault
 from jaxsample._src.inputs.arguments import read_count
@@ -90,6 +90,7 @@ from jaxsample.streams._host_chunks import (
     settings_of_steps,
     start_chunk,
 )
+from jaxsample.streams._padded_weighted import PaddedWeighted
 from jaxsample.streams._settings import Setting, Settings, read_settings
 from jaxsample.streams._simple_orders import MAX_STREAM_ITEMS
 
@@ -112,6 +113,7 @@ __all__ = [
     "Kernel",
     "Locate",
     "Method",
+    "PaddedWeighted",
     "PreparedEpoch",
     "PrioritySource",
     "Rule",
@@ -139,6 +141,7 @@ __all__ = [
     "locate_step_fault",
     "must_avoid_repeats",
     "number_classes",
+    "padded_size",
     "prepare_epoch",
     "priorities_kernel",
     "read_array",

@@ -4,7 +4,7 @@ import hypothesis
 import jax
 import pytest
 
-from jaxsample._src.backend import device_schedules
+from jaxsample._src.backend import compilation, device_schedules
 from tests.support.programs import ROOT
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -44,6 +44,12 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
     items[:] = filter(is_quick, items)
+
+
+@pytest.fixture(autouse=True)
+def forget_earlier_tests_programs():
+    """Otherwise they could make the library evict one in a test that counts compilations."""
+    compilation.kept_programs.clear()
 
 
 @pytest.fixture(scope="module")

@@ -3,9 +3,24 @@
 None changes a distribution or a sampler's order. The core's constants are in `backend/tuning.py`.
 """
 
-# Up to this many weights and draws, drawing on the host is quicker than crossing to JAX. Such a
-# call also gives the same indices in a forked worker as in its parent.
-MAX_HOST_DRAW_SIZE = 2**14
+# `multinomial` draws on the host if that takes at most this much `host_work`, which is a few
+# milliseconds. JAX would need hundreds of such calls to repay compiling.
+MAX_HOST_WORK = 2**20
+# The `host_work` of searching the prefix sums for one draw.
+HOST_COST_PER_DRAW = 8
+# Draws without replacement take JAX several times as long to compile, so they stay on the host for
+# longer than their time alone would say.
+RANKED_ITEMS_PER_HOST_WORK = 2
+# Searching blocks first takes a dozen more calls to torch, which only a large input repays.
+MIN_ITEMS_FOR_BLOCKS = 2**17
+MIN_BLOCK_WIDTH = 8
+# `transition` copies the chains' rows and draws on the host if they hold at most this many weights.
+MAX_GATHERED_WEIGHTS = 2**18
+
+# JAX gets about this many weights or draws in a call, so that the number of rows compiles nothing.
+TILE_SIZE = 2**21
+# Rows this short have few possible lengths, and padding them would take longer than the draw.
+MAX_UNPADDED_ROW_LENGTH = 64
 
 # How many items a pass computes ahead. After its data has changed it may soon change again, so the
 # pass starts from the smaller number, and doubles it with each block.

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxsample._src.algorithms.alias_pool import MAX_POOL_ITEMS, pool_from_weights
 from jaxsample._src.algorithms.feistel_shuffle import cycle_seed, cycled_shuffle, shuffle
 from jaxsample._src.algorithms.gumbel_top_k import (
+    Ranking,
     gumbel_top_k_indices,
     locate_distinct_fault,
     report_distinct_draw,
@@ -127,7 +128,9 @@ class Weighted(Stream):
         # `_source` holds the weights in the first case, and their alias pool in the second.
         self._distinct = 0 if replace else self.length
         if replace:
-            self._source = enforce("streams.Weighted", pool_from_weights(rows), check, rows.locate)
+            self._source = enforce(
+                "streams.Weighted", pool_from_weights(rows, None), check, rows.locate
+            )
         else:
             require_enough_items(self.length, rows.size)
             # The weights are copied, so that a later write to the caller's array has no effect.
@@ -146,8 +149,8 @@ class Weighted(Stream):
             return key
         tree = build_tree(self._source)
         seed, shuffles_ties = seed_of(key), self._order_version > 1
-        row_number = as_word(0)
-        return gumbel_top_k_indices(seed, row_number, tree, self._distinct, shuffles_ties)[0]
+        plan = Ranking.plan(tree.weights.size, self._distinct, shuffles_ties)
+        return gumbel_top_k_indices(seed, as_word(0), tree, self._distinct, plan)[0]
 
     def at(self, prepared: Array, position: Wide) -> Array:
         if self._distinct:

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxsample._src.algorithms.tree_descent import draw_branch, gather_children, pairwise_sum
+from jaxsample._src.numerics.variates import fraction_as_float
 
 
 def normalise(weights=None, logits=None):
@@ -36,20 +37,38 @@ def share_of_words(predicate, shape):
     return at_zero, (last.astype(np.float64) + 1) / 2.0**64
 
 
+@jax.jit
+def _fork(left, right, high, low):
+    return draw_branch(left, right, fraction_as_float(high, low))
+
+
+def spread(masses, reach):
+    """What the forks among `masses` give each of them, by counting the words on either side."""
+    if len(masses) == 1:
+        return [reach]
+    half = 1 << (len(masses) - 1).bit_length() - 1
+    left, right = pairwise_sum(masses[:half]), pairwise_sum(masses[half:])
+    right_at_zero, share = share_of_words(lambda *words: _fork(left, right, *words), left.shape)
+    return spread(masses[:half], reach * np.where(right_at_zero, 1 - share, share)) + spread(
+        masses[half:], reach * np.where(right_at_zero, share, 1 - share)
+    )
+
+
+def fold_probabilities(folded):
+    """What the forks of one folded row give each item."""
+    layers = [np.asarray(x) for x in (folded.weights.mass(folded.row_max), *folded.levels)]
+    reach = np.ones(1)
+    for layer in reversed(layers):
+        size, length = len(layer), len(reach)
+        starts = np.arange(0, size, length)[:, None]
+        children = np.minimum(starts, size - length) + np.arange(length)
+        masses = np.where(children >= starts, layer[children], 0)
+        reach = np.bincount(children.ravel(), np.ravel(spread(list(masses), reach)), size)
+    return reach
+
+
 def tree_probabilities(tree):
-    """What the forks of one row's tree give each item, by counting the words on either side."""
-    fork = jax.jit(draw_branch)
-
-    def spread(masses, reach):
-        if len(masses) == 1:
-            return [reach]
-        half = 1 << (len(masses) - 1).bit_length() - 1
-        left, right = pairwise_sum(masses[:half]), pairwise_sum(masses[half:])
-        right_at_zero, share = share_of_words(lambda *words: fork(left, right, *words), left.shape)
-        return spread(masses[:half], reach * np.where(right_at_zero, 1 - share, share)) + spread(
-            masses[half:], reach * np.where(right_at_zero, share, 1 - share)
-        )
-
+    """What the forks of one row's tree give each item."""
     reach = np.ones(1)
     for layer in reversed([tree.weights.mass(tree.row_max), *tree.levels[:-1]]):
         masses = gather_children(layer, (), np.arange(len(reach), dtype=np.int32))

@@ -18,6 +18,9 @@ from torch_compat._bridge.runtime import import_dlpack, on_device, private_devic
 
 T = TypeVar("T")
 
+_CPU = torch.device("cpu")
+_NUMPY_DTYPES = torch.float32, torch.float64, torch.int64  # the common ones that NumPy also has
+
 
 def to_jax(tensor: torch.Tensor, *, copy: bool = True) -> Array:
     """The tensor's values as a JAX array on the same device, without its autograd history.
@@ -66,7 +69,7 @@ def _call_jax(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         raise NotImplementedError(
             "torch.func does not apply here: use batch axes and torch.autograd"
         )
-    device = tensors[-1].device if tensors else torch.device("cpu")
+    device = tensors[-1].device if tensors else _CPU
     jax_device = private_device(device.index if device.type == "cuda" else None)
     jax_has_device = device.type == "cpu" or jax_device.platform != "cpu"
 
@@ -83,12 +86,24 @@ def _call_jax(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         return to_host(leaf)
 
     def convert_result(array: Array) -> torch.Tensor:
-        # Widening to int64 makes a copy, so an int32 array needs no other.
-        tensor = to_torch(array, copy=array.dtype != np.int32)
-        return tensor.to(device, torch.int64 if array.dtype == np.int32 else None)
+        shared = to_torch(array, copy=False)
+        dtype = torch.int64 if array.dtype == np.int32 else shared.dtype
+        return copy_into(torch.empty(shared.shape, dtype=dtype, device=device), shared)
 
     with on_device(jax_device):
         return jax.tree.map(convert_result, function(*jax.tree.map(convert_argument, arguments)))
+
+
+def copy_into(destination: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """`destination.copy_(source)`, for use just before or after a call to JAX.
+
+    On a CPU, NumPy makes the copy. torch would wake its threads, which then spin for milliseconds
+    on the cores that XLA needs.
+    """
+    if destination.is_cpu and source.is_cpu and destination.dtype in _NUMPY_DTYPES:
+        np.copyto(destination.numpy(), source.numpy(force=True))
+        return destination
+    return destination.copy_(source)
 
 
 def draw_key(generator: torch.Generator | None) -> torch.Tensor:
@@ -96,8 +111,8 @@ def draw_key(generator: torch.Generator | None) -> torch.Tensor:
 
     torch draws them, so its seeds and the `randomness` option of `torch.vmap` apply.
     """
-    device = "cpu" if generator is None else generator.device
-    return torch.randint(2**32, (2,), generator=generator, device=device).cpu().to(torch.uint32)
+    device = _CPU if generator is None else generator.device
+    return torch.randint(2**32, (2,), generator=generator, device=device).to(_CPU, torch.uint32)
 
 
 def as_tensor(values: ArrayInput) -> torch.Tensor:

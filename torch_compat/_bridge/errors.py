@@ -1,7 +1,6 @@
 """The error for bad values, which handlers written for torch or for jaxsample both catch."""
 
-import contextlib
-from collections.abc import Iterator
+from types import TracebackType
 
 
 class SamplingError(ValueError, RuntimeError):
@@ -11,10 +10,15 @@ class SamplingError(ValueError, RuntimeError):
     """
 
 
-@contextlib.contextmanager
-def as_sampling_errors() -> Iterator[None]:
-    """Re-raise any `ValueError` as a `SamplingError` with the same message and traceback."""
-    try:
-        yield
-    except ValueError as error:
-        raise SamplingError(*error.args).with_traceback(error.__traceback__) from None
+class as_sampling_errors:
+    """A context that re-raises any `ValueError` as a `SamplingError`, with the same traceback.
+
+    It is a class because `contextlib.contextmanager` is slow beside a small draw.
+    """
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        if isinstance(error, ValueError):
+            raise SamplingError(*error.args).with_traceback(trace) from None

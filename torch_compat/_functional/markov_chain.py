@@ -29,6 +29,7 @@ from torch_compat._bridge.dlpack import as_tensor, call_jax, draw_key, to_host
 from torch_compat._bridge.errors import as_sampling_errors
 from torch_compat._functional import step_log_probs
 from torch_compat._functional.log_probs import as_floats, is_differentiated
+from torch_compat._functional.padded_calls import step_padded
 from torch_compat._functional.step_log_probs import Formula
 from torch_compat._functional.transition import as_dense_matrix
 
@@ -141,7 +142,9 @@ class MarkovChain:
         ) -> Array:
             return chain.step(key, states, actions, where=where)
 
-        return self._call_in_jax(step, draw_key(generator), states, actions, where)
+        per_chain = (x if x is None else as_tensor(x) for x in (actions, where))
+        call = functools.partial(self._call_in_jax, step, draw_key(generator))
+        return step_padded(call, as_tensor(states), *per_chain)
 
     def simulate(
         self,

@@ -1,22 +1,24 @@
 """An exact replacement for `torch.multinomial`.
 
 The draw is a torch custom op, so `torch.compile` does not trace into it and `torch.vmap` uses the
-rule below. The op draws on the host for small CPU input or if JAX cannot run, and otherwise in JAX.
+rule below. It draws on the host if that is quick for the input's shape or if JAX cannot run, and
+otherwise in JAX.
 """
 
 import math
 from typing import TYPE_CHECKING
 
 import torch
-from jax import Array
 from torch import Tensor
 
-from jaxsample._interop import AnyArray, draw_weighted, must_avoid_repeats, read_count
-from torch_compat._bridge.dlpack import as_tensor, call_jax, draw_key
+from jaxsample._interop import must_avoid_repeats, read_count
+from torch_compat import _tuning
+from torch_compat._bridge.dispatch import is_plain_call
+from torch_compat._bridge.dlpack import as_tensor, draw_key
 from torch_compat._bridge.errors import SamplingError, as_sampling_errors
 from torch_compat._bridge.runtime import can_compute
-from torch_compat._functional.host_draws import draw_on_host
-from torch_compat._tuning import MAX_HOST_DRAW_SIZE
+from torch_compat._functional.host_draws import draw_on_host, host_work
+from torch_compat._functional.padded_calls import draw_in_tiles
 
 if TYPE_CHECKING:
     from torch._functorch.autograd_function import VmapInfo
@@ -57,37 +59,25 @@ def multinomial(
     """
     if out is not None and out.dtype != torch.int64:
         raise SamplingError(f"out must be an int64 tensor, got {out.dtype}")
-    weights = as_tensor(input).detach()
-    indices = _multinomial_op(weights, draw_key(generator), num_samples, replacement, allow_short)
+    weights, key = as_tensor(input).detach(), draw_key(generator)
+    draw = _draw if is_plain_call(weights, key) else _multinomial_op
+    indices = draw(weights, key, num_samples, replacement, allow_short)
     return indices if out is None else out.resize_(indices.shape).copy_(indices)
 
 
-@torch.library.custom_op("jaxsample::multinomial", mutates_args=())
-def _multinomial_op(
-    input: Tensor, key: Tensor, count: int, replacement: bool, allow_short: bool
-) -> Tensor:
+def _draw(input: Tensor, key: Tensor, count: int, replacement: bool, allow_short: bool) -> Tensor:
     with as_sampling_errors():
         count = read_count(count, "num_samples", 1)
         is_distinct = must_avoid_repeats(count, replacement)
-        rows = math.prod(input.shape[:-1])
-        is_small = input.is_cpu and max(input.numel(), rows * count) <= MAX_HOST_DRAW_SIZE
-        draw = draw_on_host if is_small or not can_compute() else _draw_in_jax
+        *batch_shape, size = input.shape or (0,)
+        work = host_work(math.prod(batch_shape), size, count, is_distinct)
+        suits_host = input.is_cpu and work <= _tuning.MAX_HOST_WORK
+        draw = draw_on_host if suits_host or not can_compute() else draw_in_tiles
         indices = draw(input, key, count, is_distinct, allow_short)
     return _fill_short_rows(indices, input) if allow_short and is_distinct else indices
 
 
-def _draw_in_jax(
-    input: Tensor, key: Tensor, count: int, is_distinct: bool, allow_short: bool
-) -> Tensor:
-    def draw_indices(key: Array, weights: AnyArray) -> Array:
-        replace = not is_distinct
-        return draw_weighted(
-            "multinomial", key, weights, (count,), replace, check=True, allow_short=allow_short
-        )
-
-    indices = call_jax(draw_indices, key, input)
-    # JAX puts draws with replacement on the first axis, and torch puts them on the last.
-    return indices if is_distinct else indices.movedim(0, -1).contiguous()
+_multinomial_op = torch.library.custom_op("jaxsample::multinomial", _draw, mutates_args=())
 
 
 def _fill_short_rows(indices: Tensor, weights: Tensor) -> Tensor:

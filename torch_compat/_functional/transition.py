@@ -5,8 +5,10 @@ As in `multinomial`, the draw is a torch custom op, so that it works under `torc
 is quicker.
 """
 
+import contextlib
 import functools
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,11 +30,13 @@ from jaxsample._interop import (
     require_aligned,
     require_matrix_shape,
 )
+from torch_compat import _tuning
+from torch_compat._bridge.dispatch import is_plain_call
 from torch_compat._bridge.dlpack import as_tensor, call_jax, draw_key, to_host
 from torch_compat._bridge.errors import as_sampling_errors
 from torch_compat._bridge.runtime import can_compute
 from torch_compat._functional.host_draws import draw_on_host
-from torch_compat._tuning import MAX_HOST_DRAW_SIZE
+from torch_compat._functional.padded_calls import shape_of_chains, step_padded
 
 if TYPE_CHECKING:
     from torch._functorch.autograd_function import VmapInfo
@@ -72,7 +76,11 @@ def transition(
     per_chain = [
         x if x is None else as_tensor(x).to(matrix.device) for x in (states, actions, where)
     ]
-    return _transition_op(matrix, draw_key(generator), *per_chain)
+    key = draw_key(generator)
+    step: Callable[..., Tensor] = (
+        _step if is_plain_call(matrix, key, *per_chain) else _transition_op
+    )
+    return step(matrix, key, *per_chain)
 
 
 def as_dense_matrix(matrix: ArrayInput) -> Tensor:
@@ -83,14 +91,13 @@ def as_dense_matrix(matrix: ArrayInput) -> Tensor:
     raise TypeError("matrix is sparse: use MarkovChain.from_sparse")
 
 
-@torch.library.custom_op("jaxsample::transition", mutates_args=())
-def _transition_op(
+def _step(
     matrix: Tensor, key: Tensor, states: Tensor, actions: Tensor | None, where: Tensor | None
 ) -> Tensor:
     with as_sampling_errors():
         require_matrix_shape(tuple(matrix.shape))
-        num_chains = math.prod(_shape_of_chains(states, actions))
-        is_small = num_chains * matrix.shape[-1] <= MAX_HOST_DRAW_SIZE
+        num_chains = math.prod(shape_of_chains(states, actions))
+        is_small = num_chains * matrix.shape[-1] <= _tuning.MAX_GATHERED_WEIGHTS
         # For JAX, all of a 64-bit matrix would be narrowed, however few of its rows are needed.
         wastes_narrowing = matrix.itemsize == 8 and num_chains < math.prod(matrix.shape[:-1])
         if (matrix.is_cpu and (is_small or wastes_narrowing)) or not can_compute():
@@ -105,16 +112,27 @@ def _transition_op(
         ) -> Array:
             return js.transition(key, matrix, states, actions, where=where)
 
-        # The matrix goes last, because `call_jax` uses the device of its last tensor.
-        successors = call_jax(draw_successors, key, states, actions, where, matrix)
+        def step(*per_chain: Tensor | None) -> Tensor:
+            # The matrix goes last, because `call_jax` uses the device of its last tensor.
+            return call_jax(draw_successors, key, *per_chain, matrix)
+
+        successors = step_padded(step, states, actions, where)
         # A state that is kept may not fit JAX's int32, so it is copied from the input.
         return successors if where is None else successors.where(where, states.long())
+
+
+_transition_op = torch.library.custom_op("jaxsample::transition", _step, mutates_args=())
 
 
 def _transition_on_host(
     matrix: Tensor, key: Tensor, states: Tensor, actions: Tensor | None, where: Tensor | None
 ) -> Tensor:
     """Gather the rows of the chains that move, and draw from them without JAX."""
+    if actions is None and where is None and matrix.ndim == 2 and states.dtype == torch.int64:
+        # The commonest call needs no other preparation. Bad values go on below, to be described.
+        with contextlib.suppress(IndexError, RuntimeError, ValueError):
+            rows = matrix.index_select(0, states.reshape(-1))
+            return draw_on_host(rows, key, count=1).view(states.shape)
     weights, host_indices = Weights(to_host(matrix)), (to_host(states), to_host(actions))
     state_action = read_state_action(weights.batch_shape, *host_indices)
     mask = read_where(to_host(where), state_action.shape)
@@ -133,15 +151,11 @@ def _transition_on_host(
     return torch.from_numpy(successors).to(matrix.device)
 
 
-def _shape_of_chains(states: Tensor, actions: Tensor | None) -> torch.Size:
-    return states.shape if actions is None else torch.broadcast_shapes(states.shape, actions.shape)
-
-
 @_transition_op.register_fake
 def _(
     matrix: Tensor, key: Tensor, states: Tensor, actions: Tensor | None, where: Tensor | None
 ) -> Tensor:
-    return matrix.new_empty(_shape_of_chains(states, actions), dtype=torch.int64)
+    return matrix.new_empty(shape_of_chains(states, actions), dtype=torch.int64)
 
 
 @_transition_op.register_vmap

@@ -1,4 +1,4 @@
-"""The replacement for torch's `WeightedRandomSampler`, which reads a `js.streams.Weighted`."""
+"""The replacement for torch's `WeightedRandomSampler`, with the order of `js.streams.Weighted`."""
 
 from collections.abc import Collection
 from typing import Any
@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from jaxsample import streams
 from jaxsample._interop import (
     MAX_ITEMS,
     MAX_POOL_ITEMS,
     AnyArray,
     ArrayInput,
+    PaddedWeighted,
     read_count,
     read_reals,
 )
@@ -88,9 +88,7 @@ class WeightedRandomSampler(BuiltInSampler[int], data.WeightedRandomSampler):
         stream_weights = as_given if is_lossless else weights
         with as_sampling_errors():
             stream = build_on_host(
-                lambda: streams.Weighted(
-                    PLACEHOLDER_SEED, length, weights=stream_weights, replace=replace
-                )
+                lambda: PaddedWeighted(PLACEHOLDER_SEED, length, stream_weights, replace)
             )
         fields = {"replacement": replace, "size": len(weights), "weights": weights}
         self._cached_order = Order(stream, sampler="WeightedRandomSampler", **fields)

@@ -51,11 +51,14 @@ class AliasPool(NamedTuple):
     pool: Array  # [*batch, 2n or a little more], item indices and then padding
     pool_size: Array  # [*batch], the length of the pool without its padding; 0 for a bad row
 
-    def draw(self, words: Words, row: tuple[Array, ...] = ()) -> Array:
-        """Draw one item for each set of four random words. `row` indexes any batch axes."""
+    def draw(self, words: Words, row: tuple[Array, ...] = (), size: Array | None = None) -> Array:
+        """Draw one item for each set of four random words.
+
+        `row` indexes any batch axes. `size` must be what it was for `build_pool`.
+        """
         return draw_from_pool(
             words,
-            self.keep.shape[-1],
+            self.keep.shape[-1] if size is None else size,
             gather_clipped(self.pool_size, *row),
             lambda slot: (gather_clipped(self.keep, *row, slot), slot),
             lambda place: gather_clipped(self.pool, *row, place).astype(np.int32),
@@ -105,17 +108,18 @@ def cheapest_pool_height(weights: Weights, draws: int) -> int:
 
 
 @compiled()
-def pool_from_weights(weights: Weights) -> tuple[AliasPool, Report]:
+def pool_from_weights(weights: Weights, size: Array | None) -> tuple[AliasPool, Report]:
     """Build the alias pool of each row, and report the worst fault in the weights."""
     tree = build_tree(weights)
-    return build_pool(tree), report_worst(tree.faults())
+    return build_pool(tree, size), report_worst(tree.faults())
 
 
 @jax.jit
-def build_pool(tree: WeightTree) -> AliasPool:
+def build_pool(tree: WeightTree, size: Array | None = None) -> AliasPool:
+    """Build each row's pool. If the rows end in zeros of padding, `size` is their true length."""
     weights = tree.weights
     mass = weights.mass(tree.row_max[..., None])
-    keep, copies = split_shares(mass, tree.total[..., None], weights.size)
+    keep, copies = split_shares(mass, tree.total[..., None], weights.size if size is None else size)
     pool, ends = jnp.vectorize(fill_pool, signature="(n)->(m),(n)")(copies)
     # A pool of 16-bit indices is half the size, so more of it stays in the cache.
     return AliasPool(keep, pool.astype(np.uint16) if weights.size <= 2**16 else pool, ends[..., -1])

@@ -12,8 +12,7 @@ A row costs O(n) plus a top-k. When k is small beside n, whole blocks of items g
 first, and only the items of the first k blocks need noise of their own.
 """
 
-import functools
-from collections.abc import Callable
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -21,11 +20,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsample._src.algorithms.feistel_shuffle import shuffle_static
+from jaxsample._src.algorithms.feistel_shuffle import shuffle, shuffle_static
 from jaxsample._src.algorithms.tree_descent import (
     FANOUT,
     WeightTree,
     build_tree,
+    level_size,
     sum_blocks,
     tree_depth,
 )
@@ -34,6 +34,7 @@ from jaxsample._src.backend.buffers import materialize
 from jaxsample._src.backend.compilation import compiled
 from jaxsample._src.backend.indexing import counters, gather_clipped
 from jaxsample._src.backend.top_k import top_k
+from jaxsample._src.backend.uint32_ops import as_word
 from jaxsample._src.backend.vmap_rules import in_any_lane, map_rows
 from jaxsample._src.checks.faults import (
     BAD_INDEX,
@@ -44,6 +45,7 @@ from jaxsample._src.checks.faults import (
     first_true_index,
     report_worst,
 )
+from jaxsample._src.numerics import uint64
 from jaxsample._src.numerics.double_float import two_sum
 from jaxsample._src.numerics.philox import Purpose, Seed, derive_seed, random_words
 from jaxsample._src.numerics.rescaled_weights import Weights, is_valid_total
@@ -62,8 +64,35 @@ _MIN_K_FOR_RANDOM_TIES = 4096
 _TIE_BLOCK_BITS = 6
 _TIE_BLOCK = 2**_TIE_BLOCK_BITS
 
-TopK = Callable[..., Array]
-"""Takes `(scores, k, *tie_breakers)`. Returns the indices of the k highest scores, in order."""
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Ranking:
+    """All that decides a row's order, other than its weights and its noise.
+
+    With the same ranking, a row that is padded with zero weights gives the same order, and asking
+    for more items only makes the order longer. The counts may then be traced.
+
+    Attributes:
+        size: The number of items, without padding.
+        k: The number of items that will be used.
+        block_count: The length of the unpadded row's tree level at `height`.
+        height: The height of the blocks that are ranked first. At height 0, a block is one item.
+        shuffles_ties: Whether ties are broken at random. Otherwise the lower index wins.
+    """
+
+    size: int | Array
+    k: int | Array
+    block_count: int | Array
+    height: int = dataclasses.field(metadata={"static": True})
+    shuffles_ties: bool = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def plan(cls, size: int, k: int, may_shuffle_ties: bool = True) -> "Ranking":
+        """Some saved streams need `may_shuffle_ties=False` in order to resume."""
+        height = _cheapest_block_height(size, k)
+        shuffles_ties = may_shuffle_ties and k >= _MIN_K_FOR_RANDOM_TIES
+        return cls(size, k, level_size(size, height), height, shuffles_ties)
 
 
 class TopScores(NamedTuple):
@@ -75,18 +104,17 @@ class TopScores(NamedTuple):
 
 
 def gumbel_top_k_indices(
-    seed: Seed, row_number: Array, tree: WeightTree, k: int, shuffles_ties: bool = True
+    seed: Seed, row_number: Array, tree: WeightTree, k: int, ranking: Ranking | None = None
 ) -> tuple[Array, Array]:
     """Draw k distinct indices from one row. Return them in order, and the row's fault code.
 
     Slots after the last drawable item hold `BAD_INDEX`, as do all slots of a bad row. `row_number`
-    gives each row of a batch its own noise. Without `shuffles_ties`, the lower index wins a tie,
-    which is the order that some saved streams need in order to resume.
+    gives each row of a batch its own noise.
     """
     _, drawable = _count_items(tree)
     is_drawn = lax.iota(np.int32, k) < jnp.where(is_valid_total(tree.total), drawable, 0)
     indices = jnp.where(
-        is_drawn, _top_k_of_row(seed, row_number, tree, k, shuffles_ties).indices, BAD_INDEX
+        is_drawn, _top_k_of_row(seed, row_number, tree, k, ranking).indices, BAD_INDEX
     )
     return indices, _row_faults(tree, k)
 
@@ -111,19 +139,17 @@ def gumbel_top_k(seed: Seed, tree: WeightTree, k: int) -> TopScores:
 
 
 def _top_k_of_row(
-    seed: Seed, row_number: Array, tree: WeightTree, k: int, shuffles_ties: bool = True
+    seed: Seed, row_number: Array, tree: WeightTree, k: int, ranking: Ranking | None = None
 ) -> TopScores:
     """Rank one row by arrival times, or by log scores if it has too few heavy items."""
-    select_top_k: TopK = (
-        functools.partial(top_k_with_random_ties, seed, row_number) if shuffles_ties else top_k
-    )
+    ranking = ranking or Ranking.plan(tree.weights.size, k)
     # The weights alone choose the method. A choice that looked at the noise would bias the draws.
     heavy_items, drawable = _count_items(tree)
-    needs_log_scores = heavy_items < jnp.minimum(k, drawable)
-    by_time = _top_k_by_arrival_time(seed, row_number, tree, k, select_top_k)
+    needs_log_scores = heavy_items < jnp.minimum(ranking.k, drawable)
+    by_time = _top_k_by_arrival_time(seed, row_number, tree, k, ranking)
 
     def with_log_scores() -> TopScores:
-        by_log_score = _top_k_by_log_score(seed, row_number, tree, k, select_top_k)
+        by_log_score = top_k_by_log_score(seed, row_number, tree.weights, tree.row_max, k, ranking)
         return jax.tree.map(lambda a, b: jnp.where(needs_log_scores, a, b), by_log_score, by_time)
 
     # Log scores are slower, so they are computed only if some lane needs them.
@@ -153,7 +179,7 @@ def _exponential_noise(seed: Seed, row_number: Array, nodes: Array, height: int)
 
 
 def _top_k_by_arrival_time(
-    seed: Seed, row_number: Array, tree: WeightTree, k: int, select_top_k: TopK
+    seed: Seed, row_number: Array, tree: WeightTree, k: int, ranking: Ranking
 ) -> TopScores:
     """Find the first k items to arrive, in float32.
 
@@ -161,13 +187,12 @@ def _top_k_by_arrival_time(
     that is exponential with the block's mass as its rate. The first k items lie in the first k
     blocks, so the blocks are ranked first. At height 0, each block is one item.
     """
-    weights = tree.weights
-    height = _cheapest_block_height(weights.size, k)
+    weights, height = tree.weights, ranking.height
     masses = tree.levels[height - 1] if height else weights.mass(tree.row_max)
     inverse_times = materialize(
         masses / _exponential_noise(seed, row_number, counters(masses.shape), height)
     )
-    earliest = select_top_k(inverse_times, k)
+    earliest = _ranked(seed, row_number, ranking, ranking.block_count, inverse_times, k)
     times = 1 / gather_clipped(inverse_times, earliest)
     if height:
         width = FANOUT**height
@@ -191,15 +216,37 @@ def _top_k_by_arrival_time(
 def top_k_with_random_ties(
     seed: Seed, row_number: Array, scores: Array, k: int, *tie_breakers: Array
 ) -> Array:
-    """Like `top_k`, but for a large k, ties between float32 scores do not favour lower indices.
+    """Like `top_k`, but for a large k, ties between float32 scores do not favour lower indices."""
+    ranking = Ranking.plan(len(scores), k)
+    return _ranked(seed, row_number, ranking, len(scores), scores, k, *tie_breakers)
 
-    Whole blocks of scores are shuffled first, which is nearly free. Within a block the lower index
-    still wins, but two items of one block tie as seldom as any two items of a short row.
+
+def _ranked(
+    seed: Seed,
+    row_number: Array,
+    ranking: Ranking,
+    unpadded_length: int | Array,
+    scores: Array,
+    k: int,
+    *tie_breakers: Array,
+) -> Array:
+    """The indices of the k highest scores, with ties broken as `ranking` says.
+
+    To break ties at random, whole blocks of scores are shuffled first, which is nearly free. Within
+    a block the lower index still wins, but two items of one block tie as seldom as any two items of
+    a short row.
     """
-    blocks = len(scores) // _TIE_BLOCK
-    if k < _MIN_K_FOR_RANDOM_TIES:
+    if not ranking.shuffles_ties:
         return top_k(scores, k, *tie_breakers)
-    order = shuffle_static(derive_seed(seed, Purpose.TIE, row_number), blocks, counters((blocks,)))
+    blocks, tie_seed = len(scores) // _TIE_BLOCK, derive_seed(seed, Purpose.TIE, row_number)
+    places = counters((blocks,))
+    if isinstance(unpadded_length, int):
+        order = shuffle_static(tie_seed, blocks, places)
+    else:  # the blocks of padding stay where they are
+        moved = as_word(unpadded_length // _TIE_BLOCK)
+        inside = uint64.from_word(jnp.minimum(places, moved - 1))
+        order = shuffle(tie_seed, uint64.from_word(moved), inside).low
+        order = materialize(jnp.where(places < moved, order, places).astype(np.int32))
 
     def shuffled(values: Array) -> Array:
         whole_blocks = values[: blocks * _TIE_BLOCK].reshape(blocks, _TIE_BLOCK)
@@ -224,24 +271,24 @@ def _cheapest_block_height(size: int, k: int) -> int:
     return min(range(tree_depth(size)), key=cost)
 
 
-def _top_k_by_log_score(
-    seed: Seed, row_number: Array, tree: WeightTree, k: int, select_top_k: TopK
+def top_k_by_log_score(
+    seed: Seed, row_number: Array, weights: Weights, row_max: Array, k: int, ranking: Ranking
 ) -> TopScores:
     """Find the k highest Gumbel scores, in double-float arithmetic.
 
     In one float32, a very low log-mass, such as a logit masked with -1e9, would round the noise
     away. Here the noise survives in the remainder, which breaks ties between the rounded scores.
     """
-    weights, origin = tree.weights, tree.row_max
+    origin = row_max
     if weights.is_log:
         origin = jnp.where(abs(origin) <= _LARGEST_ORIGIN, origin, 0)
     coarse, fine = weights.log_mass(origin)
     gumbel = -jnp.log(_exponential_noise(seed, row_number, counters((weights.size,)), height=0))
     scores, remainders = two_sum(coarse, materialize(fine + gumbel))
-    order = select_top_k(scores, k, remainders)
+    order = _ranked(seed, row_number, ranking, ranking.size, scores, k, remainders)
     # Whatever the origin was, the scores are returned relative to the row maximum.
     from_row_max, rounding_error = two_sum(
-        gather_clipped(scores, order), (origin - tree.row_max).astype(np.float32)
+        gather_clipped(scores, order), (origin - row_max).astype(np.float32)
     )
     return TopScores(
         order, *two_sum(from_row_max, rounding_error + gather_clipped(remainders, order))

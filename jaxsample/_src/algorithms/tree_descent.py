@@ -187,6 +187,14 @@ def sum_blocks(values: Array, to_mass: Callable[[Array], Array] = _identity) -> 
     return materialize(jnp.concatenate(sums, axis=-1)) if len(sums) > 1 else sums[0]
 
 
+def level_size(size: int, height: int) -> int:
+    """The length of the level at `height` above `size` items, including its padding."""
+    for _ in range(height):
+        size = -(-size // FANOUT)
+        size += _padding(size)
+    return size
+
+
 def _padding(size: int) -> int:
     """How many zeros to append to a level of `size` nodes.
 
@@ -233,7 +241,8 @@ def choose_child(masses: Sequence[Array], words: Words) -> Array:
     2**32 draws, so sharing it moves no probability by more than 2**-64.
     """
     index = bisect_children(
-        masses, lambda bit, left, right: draw_branch(left, right, words[bit], words[3])
+        masses,
+        lambda bit, left, right: draw_branch(left, right, fraction_as_float(words[bit], words[3])),
     )
     return jnp.broadcast_to(index, words[0].shape)
 
@@ -257,10 +266,10 @@ def bisect_children(
     return index
 
 
-def draw_branch(left: Array, right: Array, high: Array, low: Array) -> Array:
-    """True with probability `right / (left + right)`, given two random words `high` and `low`.
+def draw_branch(left: Array, right: Array, uniform: Array) -> Array:
+    """True with probability `right / (left + right)`, given a `fraction_as_float`.
 
     The lighter side gets the uniforms near zero, where a float32 is most precise.
     """
-    takes_lighter = fraction_as_float(high, low) * (left + right) < jnp.minimum(left, right)
+    takes_lighter = uniform * (left + right) < jnp.minimum(left, right)
     return takes_lighter == (right <= left)

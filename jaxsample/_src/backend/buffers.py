@@ -8,8 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 
 from jaxsample._src.backend import device_schedules, tuning
+from jaxsample._src.backend.compilation import default_promotion
 from jaxsample._src.backend.indexing import MAX_ITEMS, gather_clipped
 from jaxsample._src.backend.jax_export import is_symbolic
 
@@ -45,14 +48,39 @@ def store_vectorised(array: Array) -> Array:
     return _store(array)
 
 
-materialize: Callable[[Array], Array] = device_schedules.MATERIALIZE.batched(
-    force_store=store_vectorised, leave_to_xla=lambda array: array
-)
+def _storing_primitive(
+    name: str, force_store: Callable[[Array], Array]
+) -> Callable[[Array], Array]:
+    """Return an identity function that a CPU lowers as `force_store`.
+
+    It is a primitive because it is used so often, and a primitive costs almost nothing to trace.
+    Under `vmap`, `force_store` gets the whole batch, with the mapped axes first.
+    """
+    primitive = Primitive(name)
+    primitive.def_impl(lambda array: array)
+    primitive.def_abstract_eval(lambda array: array)
+    batching.primitive_batchers[primitive] = lambda arrays, axes: (
+        primitive.bind(jnp.moveaxis(arrays[0], axes[0], 0)),
+        0,
+    )
+    device_schedules.MATERIALIZE.register_lowerings(
+        primitive,
+        force_store=mlir.lower_fun(default_promotion()(force_store), multiple_results=False),
+        leave_to_xla=lambda _context, array: [array],
+    )
+    return primitive.bind
+
+
+materialize = _storing_primitive("jaxsample_materialize", store_vectorised)
 """Return an array unchanged, but have it computed once and stored. This is not differentiable.
 
 Left alone, XLA's CPU backend recomputes an array inside every kernel that reads it. For a chain of
 gathers, that multiplies both the work and the compile time. On other devices this does nothing.
 """
+
+
+store = _storing_primitive("jaxsample_store", _store)
+"""Like `materialize`, for an array whose last axis is known to vectorise as it is."""
 
 
 def in_place(update: Callable[[T], T], state: T) -> T:

@@ -4,9 +4,11 @@ A compiled function has to work inside any program of the user's: under strict p
 under JAX's key-reuse checker, and on a mesh whose axes are automatic, explicit or manual.
 """
 
+import collections
 import contextlib
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -15,10 +17,15 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.sharding import PartitionSpec
 
+from jaxsample._src.backend import tuning
 from jaxsample._src.backend.meshes import compiler_mesh
 from jaxsample._src.types import AnyArray
 
 T = TypeVar("T")
+
+kept_programs: collections.Counter[Any] = collections.Counter()
+"""For each `compiled` function, the number of shapes that its cache holds."""
+_counting_lock = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -54,6 +61,7 @@ def compiled(
         @functools.wraps(function)
         @default_promotion()
         def core(*args: Any) -> T:
+            _count_program(jitted)
             given = dict(zip(names, args, strict=True))
             arrays = {
                 name: consume_key(value) if name == "key" else jax.tree.map(isolate, value)
@@ -79,9 +87,24 @@ def compiled(
                 specs = jax.tree.map(lambda x: _result_spec(x.shape, types, batch_last), results)
                 return call_with_auto_axes(specs)
 
-        return jax.jit(core, static_argnames=static)
+        jitted = jax.jit(core, static_argnames=static)
+        return jitted
 
     return decorate
+
+
+def _count_program(jitted: Any) -> None:
+    """Note that `jitted` is being traced for new shapes, and forget programs if there are too many.
+
+    JAX would keep thousands, which is enough to crash the process. The function that has the most
+    programs loses them, so one whose shapes keep changing does not evict those that are reused.
+    """
+    with _counting_lock:
+        if kept_programs.total() >= tuning.MAX_KEPT_PROGRAMS:
+            [(fullest, _)] = kept_programs.most_common(1)
+            fullest.clear_cache()
+            del kept_programs[fullest]
+        kept_programs[jitted] += 1
 
 
 def consume_key(key: AnyArray) -> AnyArray:

@@ -74,13 +74,18 @@ WORD_ARITHMETIC = Job(cpu="in_64_bits", default="in_32_bits")
 # On a CPU, XLA's parallel scan is slower than a plain loop. Run in `prefix_sums`.
 PREFIX_SUM = Job(cpu="scalar_loop", default="cumsum")
 
+# Most weights need no rescaling, so a CPU sums them first and looks for their maximum only if it
+# must. On an accelerator, that branch would wait for the host. Run in `algorithms.folded_descent`.
+FIRST_FOLD = Job(cpu="unscaled_first", default="row_max_first")
+
 # On a CPU, XLA's sort is several times slower than a radix sort. Run in `sorting`.
 SORT = Job(cpu="radix_sort", default="comparison_sort")
 
 # On a CPU, `lax.top_k` is quick only for a small k, on at most two axes, and in rows that are not
-# very short. Both are run in `top_k`.
+# very short. All three are run in `top_k`.
 TOP_K_OF_FEW = Job(cpu="row_by_row", default="xla_top_k")
 TOP_K_OF_MANY = Job(cpu="filter_and_sort", default="xla_top_k")
+TOP_K_WITH_TIES = Job(cpu="two_heaps", default="xla_top_k")
 
 # Rejecting repeats needs no sort, but the length of its loop depends on the draws. An accelerator
 # sorts quickly, and would wait for the host in each round. Run in `sampling.method_selection`.

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxsample._src.backend import tuning
 from jaxsample._src.backend.compilation import compiled
 from jaxsample._src.backend.jax_export import is_symbolic
 from jaxsample._src.types import AnyArray
@@ -21,6 +22,18 @@ def counters(shape: tuple[int, ...]) -> Array:
     if not is_symbolic(*shape) and math.prod(shape) > 2**32:
         raise ValueError(f"shape {shape} is past the limit of 2**32 elements in one call")
     return lax.iota(np.uint32, math.prod(shape)).reshape(shape)
+
+
+def padded_size(size: int) -> int:
+    """Round a size up to one of a few values, so that most new sizes compile nothing.
+
+    It is a power of two, except that a very large size grows by at most a quarter, to save memory.
+    """
+    bits = max(size - 1, 0).bit_length()
+    if size <= tuning.MAX_DOUBLED_SIZE:
+        return 2**bits
+    step = 2 ** (bits - 3)
+    return max(size, min(size + -size % step, MAX_ITEMS))
 
 
 def only_where(where: Array | None, values: Array, otherwise: ArrayLike = 0) -> Array:

@@ -3,8 +3,8 @@
 For a small k, a CPU uses `lax.top_k`, which keeps a heap of k scores, or compares all pairs in many
 short rows. For a large k in a long row, it estimates a threshold from a sample of the scores, and
 sorts only the scores that pass it. On a mesh of several devices, blocks are ranked by their maxima,
-and only the best k blocks are sorted. A single accelerator uses `lax.top_k`. With tie breakers, a
-CPU treats any k as large, and a mesh or an accelerator sorts the whole row.
+and only the best k blocks are sorted. A single accelerator uses `lax.top_k`. With a tie breaker, a
+CPU uses two heaps unless k is large, and a mesh or an accelerator sorts the whole row.
 
 Every schedule is exact, and gives ties to the lower index. The threshold affects only the speed:
 if too few or too many scores pass it, the whole row is sorted.
@@ -47,16 +47,43 @@ def top_k(scores: Array, k: int, *tie_breakers: Array) -> Array:
     def xla_top_k(*scores: Array) -> Array:
         return argsort_descending(*scores)[:k] if tie_breakers else lax.top_k(scores[0], k)[1]
 
+    max_heap = min(
+        tuning.MAX_TIE_BREAKING_HEAP, scores.size // tuning.MIN_FILTERED_ITEMS_PER_RESULT
+    )
+    if tie_breakers and k <= max_heap:
+        by_two_heaps = functools.partial(_top_k_by_two_heaps, k)
+        return device_schedules.TOP_K_WITH_TIES.run(
+            scores, *tie_breakers, two_heaps=by_two_heaps, xla_top_k=xla_top_k
+        )
     is_long = scores.size >= tuning.MIN_ITEMS_PER_HEAP_SLOT * k
     if not tie_breakers and (k < tuning.TINY_HEAP or (k <= tuning.SMALL_HEAP and is_long)):
-        row_by_row = functools.partial(_top_k_of_each_row, k)
-        return device_schedules.TOP_K_OF_FEW.batched(row_by_row=row_by_row, xla_top_k=xla_top_k)(
-            scores
-        )
+        return _top_k_by_heap(k, scores)
     by_sorting = functools.partial(_top_k_by_sorting, k)
     return device_schedules.TOP_K_OF_MANY.run(
         scores, *tie_breakers, filter_and_sort=by_sorting, xla_top_k=xla_top_k
     )
+
+
+def _top_k_by_heap(k: int, scores: Array) -> Array:
+    return device_schedules.TOP_K_OF_FEW.batched(
+        row_by_row=functools.partial(_top_k_of_each_row, k),
+        xla_top_k=lambda scores: lax.top_k(scores, k)[1],
+    )(scores)
+
+
+def _top_k_by_two_heaps(k: int, scores: Array, tie_breakers: Array) -> Array:
+    """Find the k-th score, then the best of the scores that tie with it, and sort those k.
+
+    That compiles far quicker than a radix sort. The tie breakers must be finite.
+    """
+    by_heap = functools.partial(_top_k_by_heap, k)
+    (keys,) = sort_keys(scores)
+    # A maximum is used because XLA turns a `top_k` whose result is sliced into a full sort.
+    last_key = gather_clipped(keys, by_heap(scores)).max(initial=0)
+    if_tied = jnp.where(keys == last_key, tie_breakers, -np.inf)
+    best = by_heap(jnp.where(keys < last_key, np.inf, if_tied))
+    keys_of_best = sort_keys(gather_clipped(scores, best), gather_clipped(tie_breakers, best))
+    return lax.sort((*keys_of_best, best), num_keys=3)[-1]
 
 
 def _top_k_by_blocks(k: int, scores: Array) -> Array:
@@ -95,7 +122,7 @@ def _top_k_by_comparing_pairs(k: int, rows: Array) -> Array:
 
 
 def _top_k_by_sorting(k: int, *scores: Array) -> Array:
-    """The CPU's schedule for a large k, or for scores with tie breakers."""
+    """The CPU's schedule for a large k, with or without tie breakers."""
     keys = sort_keys(*scores)
     if keys.shape[1] >= max(tuning.MIN_FILTERED_ITEMS_PER_RESULT * k, tuning.MIN_FILTERED_LENGTH):
         # Lanes run one at a time. Under a plain `vmap`, the fallback's full sort would always run.

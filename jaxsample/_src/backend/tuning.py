@@ -28,6 +28,8 @@ MAX_ALL_PAIRS_LENGTH = 48
 TINY_HEAP = 256
 SMALL_HEAP = 4096
 MIN_ITEMS_PER_HEAP_SLOT = 48
+# Ties are seldom broken, so up to this k they get the heaps, which are the quickest to compile.
+MAX_TIE_BREAKING_HEAP = 2**14
 # For a larger k, scores under an estimated threshold are dropped before the sort. That repays its
 # extra passes only in a long row, and only if most of the row is dropped.
 MIN_FILTERED_LENGTH = 2**14
@@ -55,8 +57,21 @@ PADDED_LEVELS = 3
 # A `SumTree` level up to this size is quicker to recompute whole than to update node by node.
 MAX_RECOMPUTED_LEVEL_SIZE = 64
 
+# A fold adds up to this many slices. More would save a level, but each level would compile slower.
+MAX_FOLD_SLICES = 16
+# A slice's length is a multiple of this, so that no scalar loop follows the vectorised one.
+FOLD_VECTOR_LENGTH = 16
+# One kernel chooses among this many masses quicker than they could be folded first.
+MAX_UNFOLDED_LENGTH = 64
+# Fewer weights stay in the cache, so a second read costs less than the kernels that would avoid it.
+MIN_ITEMS_TO_SKIP_ROW_MAX = 2**18
+# In shorter rows the first fold is so large a part of the row that testing it saves nothing.
+MIN_LENGTH_TO_SKIP_ROW_MAX = 256
+
 # Choosing a sampling method
 
+# Several draws from a row use folds only if the row has this many items for each draw.
+MIN_ITEMS_PER_FOLDED_DRAW = 256
 # The costs of an alias pool, in units of one draw descending one level of a tree.
 POOL_FIXED_COST = 10_000
 POOL_COST_PER_ITEM = 3
@@ -64,12 +79,12 @@ POOL_COST_PER_DRAW = 0.8
 # Gumbel top-k can rank blocks first, and then the items of the best blocks. Such an item costs this
 # many times as much as a block does, because it must be gathered.
 GATHERED_ITEM_COST = 2
-# For fewer distinct draws, Gumbel top-k is quick enough, and compiles twice as fast as rejection.
+# For fewer distinct draws, Gumbel top-k is as quick as rejection.
 MIN_DRAWS_FOR_REJECTION = 4096
-# Rejection wastes too many draws on repeats unless k is a small part of the n items, and no k items
-# together hold more than this much of the probability.
+# Rejection wastes too many draws on repeats unless k is a small part of the n items.
 MIN_ITEMS_PER_REJECTION_DRAW = 4
-MAX_REPEAT_PROBABILITY = 0.6
+# Power-law weights need two or three rounds. After this many, Gumbel top-k is quicker than more.
+MAX_REJECTION_ROUNDS = 5
 # A round of rejection makes k * (REJECTION_MARGIN + REPEATS_PER_SHARE_DRAWN * k / n) draws, so that
 # one round is usually enough.
 REJECTION_MARGIN = 1.02
@@ -83,12 +98,6 @@ MAX_ITEMS_PER_BULK_DRAW = 32
 
 # From this many chains on, each step has enough work to repay starting its kernels.
 MIN_LOCKSTEP_CHAINS = 48
-# A single path of this many steps is cut into pieces, which are then simulated side by side.
-MIN_SPLIT_PATH_LENGTH = 2**18
-PATH_PIECE_LENGTH = 512
-# A piece's starting state is guessed by simulating this many steps before it. With dense random
-# rows, two paths that share their random numbers fail to meet in this many steps about once in 1e8.
-BURN_IN_STEPS = 96
 # When there are few chains, they take this many steps between tests of whether they have reached a
 # target. Testing after every step would take longer than the steps do.
 STEPS_PER_ARRIVAL_TEST = 256
@@ -97,6 +106,14 @@ MAX_COMPARED_TARGETS = 8
 
 # Compiling less often
 
+# Past this size, padding an array to a power of two would waste too much memory.
+MAX_DOUBLED_SIZE = 2**22
+# A loader's weights are padded to at least this length, which takes under a millisecond to prepare.
+MIN_WEIGHTS_CAPACITY = 2**15
+MIN_DISTINCT_CAPACITY = 2**12
+# The library keeps at most this many compiled programs. Each holds up to 10 MB and 200 of the
+# process's memory maps, and Linux allows 65,530 of those.
+MAX_KEPT_PROGRAMS = 200
 # Up to this many shuffled positions, an eager call passes the number of items as data, so that a
 # new number compiles nothing. For more, code that is compiled for one size repays its compilation.
 MAX_POSITIONS_WITH_TRACED_SIZE = 4096

@@ -1,20 +1,16 @@
 """Paths and hitting times of a prepared Markov chain.
 
-A step is one draw from the alias pool of the current state's row. There are three schedules, or
-ways to order the steps. Many chains advance in lockstep, as one vector. On a CPU, a few chains run
-one at a time in a scalar loop. There a very long path is also cut into pieces that are simulated
-side by side, which works because coupled paths coalesce (see `_in_pieces`).
+A step is one draw from the alias pool of the current state's row. There are two schedules, or ways
+to order the steps. Many chains advance in lockstep, as one vector. On a CPU, a few chains run one
+at a time in a scalar loop.
 
 Each step is as exact as the alias pool. Its random words depend only on the seed, the chain's
-number and the step's number, so every schedule gives the same path. A path that was made in pieces
-is used only after a check that the pieces join up.
+number and the step's number, so both schedules give the same path.
 
-A step costs O(1) for each chain. Pieces add a short burn-in each, and if they fail to join, the
-path is simulated again step by step. Hitting times keep only the latest stretch of each path.
+A step costs O(1) for each chain. Hitting times keep only the latest stretch of each path.
 """
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -147,20 +143,12 @@ def _find_hitting_times(
 
 
 def _in_lockstep(
-    table: TransitionTable,
-    seed: Seed,
-    start: StateAction,
-    steps: Array,
-    chain_numbers: Array,
-    step_offsets: Array | int = 0,
+    table: TransitionTable, seed: Seed, start: StateAction, steps: Array, chain_numbers: Array
 ) -> Array:
-    """Simulate all chains together, with one vectorised draw for each step.
-
-    `step_offsets` is added to the step numbers, so that each piece of a path can begin at its own.
-    """
+    """Simulate all chains together, with one vectorised draw for each step."""
 
     def advance(origin: StateAction, step: Array) -> Array:
-        words = random_words(seed, Purpose.ALIAS_POOL, chain_numbers, step + step_offsets)
+        words = random_words(seed, Purpose.ALIAS_POOL, chain_numbers, step)
         return materialize(table.advance(origin, words))
 
     return _scan_steps(advance, start, steps, table, seed)
@@ -169,11 +157,9 @@ def _in_lockstep(
 def _one_chain_at_a_time(
     table: TransitionTable, seed: Seed, start: StateAction, steps: Array, chain_numbers: Array
 ) -> Array:
-    is_long = planned_size(steps.shape) >= tuning.MIN_SPLIT_PATH_LENGTH
-    simulate: Callable[..., Array] = _in_pieces if is_long else _step_by_step
     # With `sequential_vmap`, each `vmap` below becomes a loop over the chains. It maps axis 0 of
     # the states and axis 1 of the actions, whose axis 0 is the step.
-    simulate = jax.custom_batching.sequential_vmap(simulate)
+    simulate: Callable[..., Array] = jax.custom_batching.sequential_vmap(_step_by_step)
     for _ in chain_numbers.shape:
         simulate = jax.vmap(simulate, in_axes=(None, None, StateAction(0, 1), None, 0), out_axes=1)
     return simulate(table, seed, start, steps, chain_numbers)
@@ -185,54 +171,6 @@ def _step_by_step(
     """Simulate one chain in a scalar loop, with all its random words computed beforehand."""
     words = jax.tree.map(materialize, random_words(seed, Purpose.ALIAS_POOL, chain_number, steps))
     return _scan_steps(table.advance, start, words, table, seed)
-
-
-def _in_pieces(
-    table: TransitionTable, seed: Seed, start: StateAction, steps: Array, chain_number: Array
-) -> Array:
-    """Simulate one long path as pieces that advance in lockstep. `steps` must count from 0.
-
-    Two paths that share their random words stay together once they meet. So if the chain forgets
-    its past quickly, a burn-in over the steps just before a piece ends in the piece's true starting
-    state, wherever it began. The result is used only if each piece does start where the one before
-    it ends. Otherwise the path is simulated step by step.
-    """
-    # The number of pieces is rounded up so that the steps vectorise. The surplus is cut off below.
-    vectors = math.ceil(len(steps) / tuning.PATH_PIECE_LENGTH / tuning.VECTOR_MULTIPLE)
-    pieces = counters((vectors * tuning.VECTOR_MULTIPLE,))
-
-    def simulate_pieces(states: Array, first_steps: Array, length: int) -> Array:
-        """Take `length` steps from each of `states`, beginning at its number in `first_steps`."""
-        offsets = counters((length,))
-        actions = jax.tree.map(
-            lambda x: gather_clipped(x, offsets[:, None] + first_steps), start.actions
-        )
-        origin = StateAction(states, actions)
-        return _in_lockstep(table, seed, origin, offsets, chain_number, first_steps)
-
-    def step_by_step() -> Array:
-        return _step_by_step(table, seed, start, steps, chain_number)
-
-    # Each piece gets two burn-ins, one from the chain's start and one from an arbitrary state. If
-    # any pair ends apart, the pieces are unlikely to join, and are not worth simulating.
-    arbitrary_states = (pieces % table.shape[0]).astype(np.int32)
-    burn_in_states = jnp.stack(jnp.broadcast_arrays(start.states, arbitrary_states))
-    burn_in_from = pieces * tuning.PATH_PIECE_LENGTH - tuning.BURN_IN_STEPS
-    starts, other_starts = simulate_pieces(burn_in_states, burn_in_from, tuning.BURN_IN_STEPS)[-1]
-    # The first piece has no steps before it, so its burn-in is ignored and its known start is used.
-    have_met = (starts == other_starts)[1:].all()
-    starts = starts.at[0].set(start.states)
-
-    def join_pieces() -> tuple[Array, Array]:
-        path = simulate_pieces(starts, pieces * tuning.PATH_PIECE_LENGTH, tuning.PATH_PIECE_LENGTH)
-        return path.T.ravel()[: len(steps)], (path[-1, :-1] == starts[1:]).all()
-
-    def skip_pieces() -> tuple[Array, Array]:
-        # `have_met` is False in this branch, so the zeros are never used.
-        return varying_like(jnp.zeros(len(steps), np.int32), starts), have_met
-
-    path, is_joined = lax.cond(have_met, join_pieces, skip_pieces)
-    return lax.cond(is_joined, lambda: path, step_by_step)
 
 
 def _scan_steps(

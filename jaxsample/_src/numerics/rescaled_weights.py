@@ -96,6 +96,10 @@ class Weights:
         scaled = divide_by_power_of_two(values, binary_exponent(row_max)).astype(np.float32)
         return jnp.where(is_negative(values), -np.inf, scaled)
 
+    def mass_of(self, values: Array, row_max: Array) -> Array:
+        """Return the masses of some of these weights or logits, such as a slice of them."""
+        return _traced_once_mass(self.with_values(values), row_max)
+
     def mantissa_and_exponent(self) -> tuple[Array, Array]:
         """Return a float32 mantissa and an int32 exponent for each weight. Not for logits.
 
@@ -143,6 +147,12 @@ class Weights:
     def differentiable_total(self, row_max: Array, known: Array) -> Array:
         """Return `known`, the sum of each row's masses, made differentiable in the values."""
         return with_derivatives_of(self.mass(row_max[..., None]).sum(axis=-1), known)
+
+    def only(self, is_kept: Array) -> "Weights":
+        """Return the same rows, with a weight of zero for each item that is not kept."""
+        zero_weight = -np.inf if self.is_log else 0
+        values = jnp.where(is_kept, _as_float(self.values), zero_weight)
+        return dataclasses.replace(self, values=values)
 
     def without(self, indices: Array) -> "Weights":
         """Return the same rows, with a weight of zero for the items at `[*batch, k]` indices.
@@ -197,6 +207,17 @@ class Weights:
         if rows is not None:
             mask = mask & (np.asarray(rows) if whole_row else np.asarray(rows)[..., None])
         return describe_index("in row" if whole_row else "at index", first_true_index(mask))
+
+
+# A tree reads many slices of one shape, which then share a trace.
+_traced_once_mass = jax.jit(Weights.mass)
+
+
+@jax.jit
+def unscaled_mass(weights: Array) -> Array:
+    """Return `Weights(weights).mass(1)` for floating-point weights, in fewer operations."""
+    values = _as_float(weights)
+    return jnp.where(is_negative(values), -np.inf, values.astype(np.float32))
 
 
 def is_valid_total(total: Array) -> Array:

@@ -5,8 +5,10 @@ import functools
 from jax import Array, lax
 
 from jaxsample._src.algorithms.alias_pool import cheapest_pool_height, draw_by_pool_and_descent
+from jaxsample._src.algorithms.folded_descent import draw_by_folding
 from jaxsample._src.algorithms.sharded_rows import RowShard, on_each_shard
 from jaxsample._src.algorithms.tree_descent import WeightTree, build_tree
+from jaxsample._src.backend import tuning
 from jaxsample._src.backend.compilation import compiled
 from jaxsample._src.backend.indexing import counters, only_where
 from jaxsample._src.backend.jax_export import planned_size
@@ -90,9 +92,13 @@ def draw_from_whole_rows(
     key: Array, weights: Weights, shape: tuple[int, ...], where: Array | None
 ) -> tuple[Array, Report]:
     """Like `draw_with_replacement`, for rows that are not split over devices."""
-    tree = build_tree(weights)
-    indices = draw_from_trees(key, tree, shape)
-    return only_where(where, indices), report_worst(only_where(where, tree.faults()))
+    max_folded_draws = max(1, weights.size // tuning.MIN_ITEMS_PER_FOLDED_DRAW)
+    if 0 < planned_size(shape) <= max_folded_draws:
+        indices, faults = draw_by_folding(seed_of(key), weights, shape)
+    else:
+        tree = build_tree(weights)
+        indices, faults = draw_from_trees(key, tree, shape), tree.faults()
+    return only_where(where, indices), report_worst(only_where(where, faults))
 
 
 @compiled("shape", "axis", batch_last=True)

@@ -4,15 +4,15 @@ import functools
 import math
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxsample._src.algorithms.gumbel_top_k import (
     gumbel_top_k_indices,
     locate_distinct_fault,
     require_enough_items,
 )
-from jaxsample._src.algorithms.rejection import reject_repeats_if_diffuse
-from jaxsample._src.algorithms.tree_descent import WeightTree, build_tree
+from jaxsample._src.algorithms.rejection import reject_repeats
+from jaxsample._src.algorithms.tree_descent import build_tree
 from jaxsample._src.backend import device_schedules, tuning
 from jaxsample._src.backend.compilation import compiled
 from jaxsample._src.backend.meshes import last_axis_name
@@ -70,19 +70,22 @@ def _draw_distinct(
     Gumbel top-k works for any row. For many draws that take a small part of the items, a platform
     may instead draw with replacement and reject the repeats.
     """
-    seed, tree, k = seed_of(key), build_tree(weights), math.prod(shape)
-    by_gumbel_top_k = functools.partial(gumbel_top_k_indices, seed, k=k)
-    by_rejection = functools.partial(reject_repeats_if_diffuse, seed, k=k)
+    seed, k = seed_of(key), math.prod(shape)
     max_draws_for_rejection = weights.size // tuning.MIN_ITEMS_PER_REJECTION_DRAW
+    suits_rejection = tuning.MIN_DRAWS_FOR_REJECTION <= k <= max_draws_for_rejection
 
-    def draw_row(row_number: Array, row: WeightTree) -> tuple[Array, Array]:
-        if not tuning.MIN_DRAWS_FOR_REJECTION <= k <= max_draws_for_rejection:
+    def by_gumbel_top_k(row_number: Array, row: Weights) -> tuple[Array, Array]:
+        return gumbel_top_k_indices(seed, row_number, build_tree(row), k)
+
+    def draw_row(row_number: Array, row: Weights) -> tuple[Array, Array]:
+        if not suits_rejection or row.residual is not None:
             return by_gumbel_top_k(row_number, row)
+        by_rejection = functools.partial(reject_repeats, seed, k=k)
         return device_schedules.MANY_DISTINCT_DRAWS.run(
             row_number, row, reject_repeats=by_rejection, gumbel_top_k=by_gumbel_top_k
         )
 
-    indices, faults = map_rows(draw_row, weights.batch_shape, tree)
+    indices, faults = map_rows(draw_row, weights.batch_shape, lax.stop_gradient(weights))
     if allow_short:
         faults = jnp.where(faults == Fault.TOO_FEW, 0, faults)
     return indices.reshape(weights.batch_shape + shape), report_worst(faults)

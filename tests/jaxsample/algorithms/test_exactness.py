@@ -8,7 +8,9 @@ import scipy.sparse
 
 import jaxsample as js
 from jaxsample._src.algorithms.alias_pool import build_pool
+from jaxsample._src.algorithms.folded_descent import fold_rows
 from jaxsample._src.algorithms.tree_descent import build_tree, choose_child
+from jaxsample._src.backend.tuning import MIN_ITEMS_TO_SKIP_ROW_MAX
 from jaxsample._src.inputs.weights_and_logits import read_weights
 from tests.support import oracles
 
@@ -51,6 +53,21 @@ CASES = {
 def test_tree(case):
     tree = build_tree(read_weights(**CASES[case]))
     oracles.assert_exact(oracles.tree_probabilities(tree), oracles.normalise(**CASES[case]))
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.sweep
+def test_folds(case):
+    folded = jax.jit(fold_rows)(read_weights(**CASES[case]))
+    oracles.assert_exact(oracles.fold_probabilities(folded), oracles.normalise(**CASES[case]))
+
+
+@pytest.mark.parametrize("scale", [1, 1e-44, 1e-38, 2.0**-53, 2.0**-49, 2.0**45, 1e38])
+@pytest.mark.sweep
+def test_folds_that_may_skip_the_row_maximum(scale):
+    weights = f32(scale * 3 * np.random.default_rng(0).random(MIN_ITEMS_TO_SKIP_ROW_MAX + 5) ** 9)
+    folded = jax.jit(fold_rows)(read_weights(weights))
+    oracles.assert_exact(oracles.fold_probabilities(folded), oracles.normalise(weights))
 
 
 def table_probabilities(table):

@@ -41,3 +41,12 @@ def test_later_scores_break_ties(size):
     np.testing.assert_array_equal(order, np.lexsort((-fine, -coarse)))
     for k in 1, size // 20:
         np.testing.assert_array_equal(top_k(coarse, k, fine), order[:k])
+
+
+@pytest.mark.parametrize("k", [9, 700, 2**14 + 1])
+@pytest.mark.sweep
+def test_a_tie_for_the_last_place_goes_to_the_breaker_and_then_the_lower_index(k):
+    rng = np.random.default_rng(0)
+    coarse = rng.choice(np.float32([1, -1e9, -np.inf]), 60_000, p=[1e-4, 0.01, 0.9899])
+    fine = np.float32(rng.integers(3, size=60_000) + 1)
+    np.testing.assert_array_equal(top_k(coarse, k, fine), np.lexsort((-fine, -coarse))[:k])

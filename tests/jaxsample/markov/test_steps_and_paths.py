@@ -6,10 +6,7 @@ import scipy.sparse
 from jax.experimental.sparse import BCOO, BCSR
 
 import jaxsample as js
-from jaxsample._src.backend.tuning import MIN_SPLIT_PATH_LENGTH
-from jaxsample._src.markov.matrix_inputs import StateAction
-from jaxsample._src.markov.paths import TransitionTable, _step_by_step
-from jaxsample._src.numerics.philox import seed_of
+from jaxsample._src.backend.tuning import MIN_LOCKSTEP_CHAINS
 from tests.support.oracles import normalise
 from tests.support.stats import assert_follows
 
@@ -73,27 +70,11 @@ def test_simulate_follows_the_actions_and_leaves_out_the_start(count):
     np.testing.assert_array_equal(path, (start + actions.cumsum(0)) % 7)
 
 
-def test_a_long_chain_in_pieces_is_the_chain_step_by_step():
-    shifts = np.stack([np.roll(np.eye(8), shift, 1) for shift in (1, 2)], 1)
-    forgetful, sticky = random_matrix(8, 2, 8), np.eye(8)[:, None] * 999 + np.ones((8, 2, 8))
-    steps = np.arange(MIN_SPLIT_PATH_LENGTH + 77, dtype=np.uint32)
-    actions = np.random.default_rng(0).integers(2, size=len(steps), dtype=np.int32)
-    step_by_step = jax.jit(_step_by_step)
-    for matrix in forgetful, sticky, shifts:
-        chain = js.MarkovChain.from_matrix(matrix)
-        table, start = TransitionTable(chain._rows, chain.shape), StateAction(np.int32(3), actions)
-        expected = step_by_step(table, seed_of(KEY), start, steps, np.uint32(0))
-        np.testing.assert_array_equal(chain.simulate(KEY, 3, len(steps), actions), expected)
-
-
-def test_pieces_that_do_not_join_up_are_not_used():
-    # Run-ups all meet at state 0. They miss the one step that leads into the trap, state 999.
-    moves = np.zeros((1000, 2, 1000), np.float32)
-    moves[:999, 0, 0] = moves[999, 0, 999] = moves[:, 1, 999] = 1
-    actions = np.zeros(MIN_SPLIT_PATH_LENGTH, np.int32)
-    actions[1100] = 1
-    path = js.MarkovChain.from_matrix(moves).simulate(KEY, 0, len(actions), actions)
-    np.testing.assert_array_equal(path, 999 * (np.arange(len(actions)) >= 1100))
+def test_a_chain_on_its_own_takes_the_path_that_it_would_among_many():
+    chain = js.MarkovChain.from_matrix(random_matrix(8, 2, 8))
+    actions = np.random.default_rng(0).integers(2, size=(3000, MIN_LOCKSTEP_CHAINS))
+    together = chain.simulate(KEY, np.full(MIN_LOCKSTEP_CHAINS, 3), 3000, actions)
+    np.testing.assert_array_equal(chain.simulate(KEY, 3, 3000, actions[:, 0]), together[:, 0])
 
 
 def test_chains_are_independent():

@@ -5,7 +5,9 @@ import pytest
 
 import jaxsample as js
 from jaxsample._src.algorithms.alias_pool import draw_by_pool_and_descent
+from jaxsample._src.algorithms.folded_descent import draw_by_folding
 from jaxsample._src.algorithms.tree_descent import build_tree
+from jaxsample._src.backend import device_schedules
 from jaxsample._src.inputs.weights_and_logits import read_weights
 from jaxsample._src.numerics.philox import seed_of
 from tests.support.oracles import normalise
@@ -111,3 +113,50 @@ def test_bad_keys():
         js.categorical(0, weights=[1])
     with pytest.raises(ValueError, match="single key"):
         js.categorical(jax.random.split(KEY), weights=[1])
+
+
+@pytest.mark.parametrize("size", [4099, 17, 45, 64, 65, 256, 257, 1013])
+@pytest.mark.sweep
+def test_a_few_draws_from_each_row_reach_every_slice_of_its_folds(size):
+    weights = np.float32(np.random.default_rng(size).random(size) * (np.arange(size) % 7 != 2))
+    draw = jax.vmap(lambda key: js.categorical(key, weights=weights, sample_shape=-(-size // 300)))
+    assert_follows(draw(jax.random.split(KEY, 100_000)), weights)
+
+
+def test_draws_from_the_folds_of_one_row_are_independent():
+    weights = np.zeros(600, np.float32)
+    weights[[0, 47, 48, 570, 599]] = 1, 2, 3, 1, 2
+    draw = jax.vmap(lambda key: js.categorical(key, weights=weights, sample_shape=2))
+    pairs = np.asarray(draw(jax.random.split(KEY, 30_000)))
+    assert_follows(pairs[:, 0] * 600 + pairs[:, 1], np.outer(weights, weights))
+
+
+LONG_ROWS = np.float32(np.random.default_rng(0).integers(0, 4, (67, 4099)))
+
+
+def test_a_row_of_extreme_scale_changes_no_draw():
+    scales = np.ones((67, 1), np.float32)
+    scales[[3, 5, 8], 0] = 2.0**126, 2.0**-149, 2.0**-70
+    expected = js.categorical(KEY, weights=LONG_ROWS, sample_shape=9)
+    scaled = js.categorical(KEY, weights=LONG_ROWS * scales, sample_shape=9)
+    np.testing.assert_array_equal(scaled, expected)
+
+
+@pytest.mark.parametrize("index", [0, 4000, 4098])
+@pytest.mark.parametrize(
+    ("value", "text"), [(np.nan, "NaN"), (np.inf, "infinite"), (-1e-45, "negative")]
+)
+def test_one_read_of_long_rows_finds_a_bad_weight_anywhere(value, text, index):
+    rows = LONG_ROWS.copy()
+    rows[5, index] = value
+    with pytest.raises(ValueError, match=rf"{text} at index \(5, {index}\)"):
+        js.categorical(KEY, weights=rows, sample_shape=9)
+
+
+def test_an_accelerators_first_fold_gives_the_same_draws(monkeypatch):
+    def draw():
+        return jax.jit(lambda x: draw_by_folding(seed_of(KEY), read_weights(x), (9,)))(LONG_ROWS)[0]
+
+    expected, schedules = draw(), device_schedules.FIRST_FOLD.schedule_names
+    monkeypatch.setitem(schedules, "cpu", schedules["default"])
+    np.testing.assert_array_equal(draw(), expected)

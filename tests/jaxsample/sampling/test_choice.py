@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 import jaxsample as js
+from jaxsample._src.algorithms.rejection import reject_repeats
+from jaxsample._src.inputs.weights_and_logits import read_weights
+from jaxsample._src.numerics.philox import seed_of
 from tests.support.oracles import ordered_probabilities, sequence_codes
 from tests.support.stats import assert_follows, assert_uniform
 
@@ -51,7 +54,7 @@ def test_light_items_keep_their_ratios_once_the_heavy_one_is_gone(weights):
 @pytest.mark.parametrize(
     ("k", "period"),
     [(1000, 4), (100_003, 4), (20_000, 4), (14_000, 8), (20_000, 16)],
-    ids=["top-k by blocks", "top-k", "one round of draws", "several rounds", "too many repeats"],
+    ids=["top-k by blocks", "top-k", "one round of draws", "several rounds", "most of the items"],
 )
 @pytest.mark.long
 def test_large_draws_follow_the_weights_at_every_stage(k, period):
@@ -67,6 +70,23 @@ def test_large_draws_follow_the_weights_at_every_stage(k, period):
     chance = 3 * heavy_left / (3 * heavy_left + light_left)
     for stage in np.array_split(np.arange(k * 3 // 4), 2):
         assert_follows(heavy[:, stage], [1 - chance[:, stage].mean(), chance[:, stage].mean()])
+
+
+@pytest.mark.parametrize("gap", [3, 30, 1e4], ids=["few rounds", "many rounds", "one a round"])
+@pytest.mark.sweep
+def test_the_order_holds_across_rounds_of_rejection_and_after_them(gap):
+    # Groups of three, each far lighter than the last, and then a floor of very light items.
+    groups, size, k = 12, 2**14, 2**12
+    logits = np.full(size, -gap * (groups + 5), np.float32)
+    logits[: 3 * groups] = np.repeat(-gap * np.arange(groups), 3) + np.tile([0, 1, 2], groups)
+    row = read_weights(logits=logits)
+    draw = jax.vmap(lambda key: reject_repeats(seed_of(key), np.uint32(0), row, k)[0])
+    draws = np.asarray(jax.jit(draw)(jax.random.split(KEY, 300)))
+    assert all(len(np.unique(row)) == k for row in draws)
+    places = np.argsort(draws, axis=1)[:, : 3 * groups].reshape(-1, 3)
+    orders = sequence_codes(np.argsort(places, axis=1), 3)
+    assert_follows(orders, ordered_probabilities(np.exp([0, 1, 2]), 3))
+    assert_uniform(draws[:, -100:] % 4, 4)
 
 
 @pytest.mark.long

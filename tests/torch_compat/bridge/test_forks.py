@@ -14,7 +14,8 @@ PRELUDE = """
         def __getitem__(self, index):
             generator = torch.Generator().manual_seed(index)
             small = tc.multinomial(torch.ones(50), 5, generator=generator)
-            return [*small.tolist(), tc.multinomial(torch.eye(1, 10**5)[0].roll(index), 1).item()]
+            large = tc.multinomial(torch.eye(9)[index], 10**6, True)  # in JAX, if it can run
+            return [*small.tolist(), large[0].item()]
 
     class Sampling:
         def __getitem__(self, index):

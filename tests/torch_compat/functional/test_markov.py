@@ -13,7 +13,7 @@ from tests.support.stats import assert_follows
 
 MATRIX = torch.tensor(CHANCES * [[1], [2], [3], [4]])
 SHIFT = torch.eye(4).roll(1, 1)
-each_size = pytest.mark.parametrize("count", [8, 8000], ids=["host", "jax"])
+each_size = pytest.mark.parametrize("count", [8, 80_000], ids=["host", "jax"])
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +22,7 @@ def seeded():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("count", [4000, 40_000], ids=["host", "jax"])
+@pytest.mark.parametrize("count", [4000, 100_000], ids=["host", "jax"])
 def test_transition(count, dtype):
     states = torch.arange(count).reshape(2, -1) % 4
     successors = tc.transition(MATRIX.to(dtype), states)

@@ -1,11 +1,12 @@
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_compat as tc
 from tests.support.oracles import ordered_probabilities, sequence_codes
 from tests.support.stats import assert_follows, assert_uniform
 from tests.torch_compat.bridge.test_dlpack import VIEWS
-from torch_compat._functional import multinomial
+from torch_compat import _tuning
 
 WEIGHTS = torch.tensor([1.0, 0.0, 2.0, 5.0])
 
@@ -13,9 +14,7 @@ WEIGHTS = torch.tensor([1.0, 0.0, 2.0, 5.0])
 @pytest.fixture(autouse=True, params=["in JAX", "on the host"])
 def seeded(request, monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(
-        multinomial, "MAX_HOST_DRAW_SIZE", -1 if request.param == "in JAX" else 2**62
-    )
+    monkeypatch.setattr(_tuning, "MAX_HOST_WORK", -1 if request.param == "in JAX" else 2**62)
 
 
 @pytest.mark.parametrize("replacement", [True, False])
@@ -144,3 +143,84 @@ def test_a_light_tail_keeps_its_share_and_its_resolution():
     tail = (draws := tc.multinomial(weights, 10**6, True))[draws > 0]
     assert abs(len(tail) - 10**4) < 500
     assert_uniform(tail % 16, 16)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.int32])
+@pytest.mark.parametrize(("size", "count"), [(1013, 1), (1024, 1), (4099, 7)])
+@pytest.mark.sweep
+def test_a_few_draws_from_long_rows(size, count, dtype):
+    weights = torch.randint(4, (size,)).to(dtype)
+    weights[-1] = 200  # in the short last block
+    rows = torch.stack([weights, weights.flip(0)]).repeat(500, 1, 1)
+    draws = torch.cat([tc.multinomial(rows, count, True) for _ in range(60 // count)])
+    assert_follows(draws[:, 0], weights.double())
+    assert_follows(draws[:, 1], weights.flip(0).double())
+
+
+@pytest.mark.parametrize("replacement", [True, False])
+@pytest.mark.parametrize(
+    ("scale", "dtype"),
+    [
+        (2.0**125, torch.float32),
+        (2.0**-149, torch.float32),
+        (2.0**1021, torch.float64),
+        (5e-324, torch.float64),
+    ],
+)
+@pytest.mark.sweep
+def test_long_rows_of_any_scale(scale, dtype, replacement):
+    rows = (WEIGHTS.double() * scale).to(dtype).repeat(2000, 64)
+    assert_follows(tc.multinomial(rows, 2, replacement)[:, 0] % 4, WEIGHTS)
+
+
+def test_light_items_keep_their_order_once_the_heavy_one_is_gone():
+    weights = torch.tensor([1e-320, 1e308, 3e-320, 0], dtype=torch.float64)
+    draws = tc.multinomial(weights.expand(5000, 4), 2)
+    assert (draws[:, 0] == 1).all()
+    assert_follows(draws[:, 1], [1, 0, 3, 0])
+
+
+@pytest.mark.parametrize("replacement", [True, False])
+def test_tiles_are_independent_and_their_padding_is_never_drawn(replacement, monkeypatch):
+    monkeypatch.setattr(_tuning, "TILE_SIZE", 2**17)
+    weights = torch.zeros(67)
+    weights[[0, 5, 66]] = torch.tensor([1.0, 2, 3])
+    draws = tc.multinomial(weights.expand(3, 4001, 67), 3, replacement)[..., 0].ravel()
+    assert_follows(draws[:4096] * 67 + draws[4096:8192], torch.outer(weights, weights))
+    assert_follows(draws[8192:], weights)
+
+
+@pytest.mark.parametrize(
+    ("value", "count", "text"),
+    [
+        (float("nan"), 1, r"NaN at index \(2, 700, 66\)"),
+        (-1e-45, 1, r"negative at index \(2, 700, 66\)"),
+        (float("inf"), 3, r"infinite at index \(2, 700, 66\)"),
+        (0, 3, r"3 were asked for, and 2 are drawable in row \(2, 700\)"),
+    ],
+)
+def test_an_error_gives_its_place_in_the_whole_input(value, count, text, monkeypatch):
+    monkeypatch.setattr(_tuning, "TILE_SIZE", 2**17)
+    rows = torch.zeros(3, 1001, 67)
+    rows[..., [0, 5, 66]] = 1
+    rows[2, 700, 66] = value
+    with pytest.raises(tc.SamplingError, match=text):
+        tc.multinomial(rows, count)
+
+
+@pytest.mark.parametrize("bad", [torch.tensor(1.0), torch.ones(3, 0)])
+def test_there_must_be_categories(bad):
+    with pytest.raises(tc.SamplingError, match="at least 1"):
+        tc.multinomial(bad, 1)
+
+
+def test_a_compiled_or_traced_call_draws_what_a_plain_one_does():
+    def draw(weights):
+        return tc.multinomial(weights, 50, True)
+
+    compiled = torch.compile(draw, fullgraph=True, backend="eager")
+    results = []
+    for function in draw, compiled, make_fx(draw)(torch.ones(4)):
+        torch.manual_seed(1)
+        results.append(function(WEIGHTS).tolist())
+    assert results[0] == results[1] == results[2]

@@ -1,0 +1,83 @@
+"""`Weighted` for a loader on the host, whose weights may have a new length in every epoch."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsample._src.algorithms.alias_pool import pool_from_weights
+from jaxsample._src.algorithms.gumbel_top_k import (
+    Ranking,
+    gumbel_top_k_indices,
+    locate_distinct_fault,
+    report_distinct_draw,
+    require_enough_items,
+)
+from jaxsample._src.algorithms.tree_descent import build_tree
+from jaxsample._src.backend import tuning
+from jaxsample._src.backend.indexing import gather_clipped, padded_size
+from jaxsample._src.backend.uint32_ops import as_word
+from jaxsample._src.checks.enforce import enforce
+from jaxsample._src.inputs.weights_and_logits import read_weights
+from jaxsample._src.numerics.philox import Purpose, random_words, seed_of
+from jaxsample._src.numerics.rescaled_weights import Weights
+from jaxsample._src.numerics.uint64 import Wide
+from jaxsample.streams._base import ORDER_VERSION, Stream
+
+
+class PaddedWeighted(Stream):
+    """The same indices as `Weighted`, from a vector that is padded with zero weights.
+
+    The true sizes are pytree children rather than shapes, so a new size compiles only if its padded
+    size is new too. Zeros change no sum of a tree, so the draws are the same to the last bit.
+    """
+
+    static = ("_distinct", "_order_version")
+
+    def __init__(self, key: int, length: int, weights: np.ndarray, replace: bool) -> None:
+        super().__init__(key, length)
+        row = read_weights(weights, keeps_tiny=not replace)
+        self._order_version = ORDER_VERSION
+        # `_distinct` is the padded number of draws without replacement, or 0 with replacement.
+        if replace:
+            self._distinct, self._size = 0, jnp.int32(row.size)
+            outcome = pool_from_weights(_padded(row, tuning.MIN_WEIGHTS_CAPACITY), self._size)
+            self._pool = enforce("streams.Weighted", outcome, check=True, locate=row.locate)
+            return
+        require_enough_items(length, row.size)
+        padded = _padded(row, tuning.MIN_DISTINCT_CAPACITY)
+        self._weights = enforce(
+            "streams.Weighted",
+            (padded, report_distinct_draw(padded, length)),
+            check=True,
+            locate=lambda fault: locate_distinct_fault(row, length, fault),
+        )
+        self._ranking = Ranking.plan(row.size, length)
+        # Without blocks, every item has noise anyway, so a short order can be a long one's start.
+        fewest = 1 if self._ranking.height else tuning.MIN_DISTINCT_CAPACITY
+        self._distinct = padded_size(max(length, fewest))
+
+    def prepare(self, epoch: Array, key: Array) -> Array:
+        if not self._distinct:
+            return key
+        shuffles_ties = self._ranking.shuffles_ties and self._order_version > 1
+        ranking = dataclasses.replace(self._ranking, shuffles_ties=shuffles_ties)
+        tree = build_tree(self._weights)
+        return gumbel_top_k_indices(seed_of(key), as_word(0), tree, self._distinct, ranking)[0]
+
+    def at(self, prepared: Array, position: Wide) -> Array:
+        if self._distinct:
+            return gather_clipped(prepared, position.low.astype(np.int32))
+        words = random_words(seed_of(prepared), Purpose.ALIAS_POOL, *position)
+        return self._pool.draw(words, size=self._size)
+
+
+def _padded(row: Weights, min_size: int) -> Weights:
+    padded = jax.tree.map(
+        lambda x: np.pad(x, (0, padded_size(max(len(x), min_size)) - len(x))), row
+    )
+    if row.is_log:
+        padded.values[row.size :] = -np.inf
+    return padded

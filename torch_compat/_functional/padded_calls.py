@@ -1,0 +1,94 @@
+"""Calling JAX in a few fixed shapes, so that tensors of new sizes seldom need a compilation."""
+
+import contextlib
+import math
+from collections.abc import Callable
+
+import torch
+from jax import Array
+from torch import Tensor
+
+from jaxsample._interop import AnyArray, draw_weighted, padded_size
+from torch_compat import _tuning
+from torch_compat._bridge.dlpack import call_jax, copy_into
+from torch_compat._functional.host_draws import bad_weights_error, require_drawable_shape
+
+
+def draw_in_tiles(
+    input: Tensor, key: Tensor, count: int, is_distinct: bool, allow_short: bool
+) -> Tensor:
+    """Like `draw_on_host`, but in JAX, which gets the rows a fixed number at a time.
+
+    Rows are padded with zero weights, and extra draws are made and dropped. Neither changes the
+    distribution, because the first draws without replacement do not depend on the later ones.
+    """
+    require_drawable_shape(input, count if is_distinct else 1)
+    size = input.shape[-1]
+    rows = input.reshape(-1, size)
+    width = size if size <= _tuning.MAX_UNPADDED_ROW_LENGTH else padded_size(size)
+    draws = min(padded_size(count), width) if is_distinct else padded_size(count)
+    height = min(
+        padded_size(len(rows)), max(1, _tuning.TILE_SIZE // padded_size(max(width, draws)))
+    )
+
+    def draw_from_tile(key: Array, tile: AnyArray) -> Array:
+        replace = not is_distinct
+        return draw_weighted(
+            "multinomial", key, tile, (draws,), replace, check=True, allow_short=True
+        )
+
+    high, low = key.tolist()
+    indices = input.new_empty((*input.shape[:-1], count), dtype=torch.int64)
+    tiles = zip(rows.split(height), indices.view(-1, count).split(height), strict=True)
+    for number, (tile, tile_indices) in enumerate(tiles):
+        tile_key = torch.tensor([high, (low + number) % 2**32], dtype=torch.uint32)
+        try:
+            drawn = call_jax(draw_from_tile, tile_key, _padded_tile(tile, height, width))
+        except ValueError:
+            raise bad_weights_error(input, count) from None  # with its place in the whole input
+        # JAX puts draws with replacement on the first axis, and torch puts them on the last.
+        copy_into(tile_indices, (drawn if is_distinct else drawn.T)[: len(tile), :count])
+    if is_distinct and not allow_short and (indices[..., -1] >= size).any():
+        raise bad_weights_error(input, count)
+    return indices
+
+
+def _padded_tile(tile: Tensor, height: int, width: int) -> Tensor:
+    """The tile with zero weights after each row, and rows of ones after the last."""
+    if tile.shape == (height, width):
+        return tile
+    row_count, size = tile.shape
+    padded = tile.new_empty(height, width)
+    copy_into(padded[:row_count, :size], tile)
+    copy_into(padded[:row_count, size:], tile.new_zeros(()))
+    copy_into(padded[row_count:], tile.new_ones(()))
+    return padded
+
+
+def step_padded(
+    step: Callable[..., Tensor], states: Tensor, actions: Tensor | None, where: Tensor | None
+) -> Tensor:
+    """Return `step(states, actions, where)`, computed on a padded vector of chains.
+
+    The padding repeats the last chain, so it brings no fault of its own.
+    """
+
+    def padded(values: Tensor | None) -> Tensor | None:
+        if values is None:
+            return None
+        flat = values.expand(shape).reshape(-1)
+        result = flat.new_empty(padded_size(count))
+        copy_into(result[:count], flat)
+        copy_into(result[count:], flat[-1:])
+        return result
+
+    with contextlib.suppress(RuntimeError, ValueError):
+        shape = shape_of_chains(states, actions)
+        if count := math.prod(shape):
+            return step(*map(padded, (states, actions, where)))[:count].view(shape)
+    # Bad input fails again here, with shapes and positions as the caller knows them.
+    return step(states, actions, where)
+
+
+def shape_of_chains(states: Tensor, actions: Tensor | None) -> torch.Size:
+    return states.shape if actions is None else torch.broadcast_shapes(states.shape, actions.shape)
