@@ -23,7 +23,7 @@ from jaxsample._src.backend.compilation import compiled
 from jaxsample._src.backend.indexing import MAX_ITEMS, in_range, padded_size
 from jaxsample._src.checks.enforce import Locate, enforce
 from jaxsample._src.checks.faults import MESSAGES, Fault
-from jaxsample._src.inputs.arguments import read_count
+from jaxsample._src.inputs.arguments import read_count, read_flag
 from jaxsample._src.inputs.arrays import (
     is_list_of_numbers,
     locate_index,
@@ -149,6 +149,7 @@ __all__ = [
     "read_count",
     "read_empty_rows",
     "read_episodes",
+    "read_flag",
     "read_indices",
     "read_reals",
     "read_search_arguments",

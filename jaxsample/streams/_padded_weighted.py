@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsample._src.algorithms.alias_pool import pool_from_weights
+from jaxsample._src.algorithms.alias_pool import MAX_POOL_ITEMS, pool_from_weights
 from jaxsample._src.algorithms.gumbel_top_k import (
     Ranking,
     gumbel_top_k_indices,
@@ -17,7 +17,7 @@ from jaxsample._src.algorithms.gumbel_top_k import (
 )
 from jaxsample._src.algorithms.tree_descent import build_tree
 from jaxsample._src.backend import tuning
-from jaxsample._src.backend.indexing import gather_clipped, padded_size
+from jaxsample._src.backend.indexing import MAX_ITEMS, gather_clipped, padded_size
 from jaxsample._src.backend.uint32_ops import as_word
 from jaxsample._src.checks.enforce import enforce
 from jaxsample._src.inputs.weights_and_logits import read_weights
@@ -38,7 +38,9 @@ class PaddedWeighted(Stream):
 
     def __init__(self, key: int, length: int, weights: np.ndarray, replace: bool) -> None:
         super().__init__(key, length)
-        row = read_weights(weights, keeps_tiny=not replace)
+        row = read_weights(
+            weights, keeps_tiny=not replace, max_items=MAX_POOL_ITEMS if replace else MAX_ITEMS
+        )
         self._order_version = ORDER_VERSION
         # `_distinct` is the padded number of draws without replacement, or 0 with replacement.
         if replace:
@@ -78,6 +80,5 @@ def _padded(row: Weights, min_size: int) -> Weights:
     padded = jax.tree.map(
         lambda x: np.pad(x, (0, padded_size(max(len(x), min_size)) - len(x))), row
     )
-    if row.is_log:
-        padded.values[row.size :] = -np.inf
+    padded.values[row.size :] = row.zero
     return padded

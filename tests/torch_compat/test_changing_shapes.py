@@ -90,3 +90,13 @@ def test_padded_weights_give_the_order_that_saved_states_rely_on(
         with_order_version(x, order_version).batch(0, length).indices for x in (plain, padded)
     ]
     np.testing.assert_array_equal(*orders)
+
+
+def test_ties_are_broken_alike_when_the_true_sizes_are_constants():
+    weights = some_weights("smooth", 70_001)
+    plain = js.streams.Weighted(5, weights=weights, replace=False)
+    padded = PaddedWeighted(5, len(weights), weights, replace=False)
+    orders = [
+        jax.jit(lambda key, x=x: x.prepare(0, key))(jax.random.key(0)) for x in (plain, padded)
+    ]
+    np.testing.assert_array_equal(orders[0], orders[1][: len(weights)])

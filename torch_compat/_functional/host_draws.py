@@ -75,7 +75,8 @@ def draw_on_host(
         if indices is None:
             indices = _search(weights.double(), rng, count)
     if indices is None:
-        raise bad_weights_error(input, count if is_distinct and not allow_short else 1, locate)
+        require_valid(input, count if is_distinct and not allow_short else 1, locate)
+    assert indices is not None
     return indices if input.is_cpu else indices.to(input.device)
 
 
@@ -86,13 +87,16 @@ def require_drawable_shape(weights: Tensor, distinct_count: int) -> None:
     require_enough_items(distinct_count, weights.shape[-1])
 
 
-def bad_weights_error(input: Tensor, min_nonzero: int, locate: Locate | None = None) -> ValueError:
-    """The error for weights that are known to be bad, which names their most serious fault."""
+def require_valid(input: Tensor, min_nonzero: int, locate: Locate | None = None) -> None:
+    """Raise for the most serious fault in the weights. It is slow, so call it once a draw fails."""
     weights = Weights(to_host(input))
     worst_first = Fault.NAN_WEIGHT, Fault.INFINITE_WEIGHT, Fault.NEGATIVE_WEIGHT, Fault.ZERO_WEIGHTS
-    fault = next((f for f in worst_first if weights.fault_mask(f).any()), Fault.TOO_FEW)
-    location = locate(fault) if locate else locate_distinct_fault(weights, min_nonzero, fault)
-    return ValueError(MESSAGES[fault] + location)
+    fault = next((fault for fault in worst_first if weights.fault_mask(fault).any()), None)
+    if fault is None and (weights.count_drawable() < min_nonzero).any():
+        fault = Fault.TOO_FEW
+    if fault:
+        location = locate(fault) if locate else locate_distinct_fault(weights, min_nonzero, fault)
+        raise ValueError(MESSAGES[fault] + location)
 
 
 class _SeedWords(ISeedSequence):
@@ -160,10 +164,10 @@ def _search_blocks(weights: Tensor, rng: np.random.Generator, count: int) -> Ten
         return None
     # The last block may be short. It is read from further back, with the extra items set to zero.
     starts = (blocks * width).clamp(max=size - width)
-    row_starts = torch.arange(0, weights.numel(), size).view(*weights.shape[:-1], 1)
+    row_starts = torch.arange(0, weights.numel(), size, device="cpu").view(*weights.shape[:-1], 1)
     windows = weights.view(-1).unfold(0, width, 1)
     items = windows.index_select(0, (row_starts + starts).view(-1)).double()
-    items.masked_fill_(torch.arange(width) < (blocks * width - starts).view(-1, 1), 0)
+    items.masked_fill_(torch.arange(width, device="cpu") < (blocks * width - starts).view(-1, 1), 0)
     within = _search(items, rng, 1)
     assert within is not None
     return starts + within.view(starts.shape)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from jaxsample._interop import must_avoid_repeats, read_count
+from jaxsample._interop import must_avoid_repeats, read_count, read_flag
 from torch_compat import _tuning
 from torch_compat._bridge.dispatch import is_plain_call
 from torch_compat._bridge.dlpack import as_tensor, draw_key
@@ -68,7 +68,10 @@ def multinomial(
 def _draw(input: Tensor, key: Tensor, count: int, replacement: bool, allow_short: bool) -> Tensor:
     with as_sampling_errors():
         count = read_count(count, "num_samples", 1)
-        is_distinct = must_avoid_repeats(count, replacement)
+        is_distinct = must_avoid_repeats(count, read_flag(replacement, "replacement"))
+        allow_short = read_flag(allow_short, "allow_short")
+        if input.itemsize == 1 and input.is_floating_point():
+            input = input.float()  # few operations take 8-bit floats, and some cannot hold a zero
         *batch_shape, size = input.shape or (0,)
         work = host_work(math.prod(batch_shape), size, count, is_distinct)
         suits_host = input.is_cpu and work <= _tuning.MAX_HOST_WORK

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from jaxsample._interop import AnyArray, draw_weighted, padded_size
 from torch_compat import _tuning
+from torch_compat._bridge.dispatch import is_plain_call
 from torch_compat._bridge.dlpack import call_jax, copy_into
-from torch_compat._functional.host_draws import bad_weights_error, require_drawable_shape
+from torch_compat._functional.host_draws import require_drawable_shape, require_valid
 
 
 def draw_in_tiles(
@@ -41,15 +42,16 @@ def draw_in_tiles(
     indices = input.new_empty((*input.shape[:-1], count), dtype=torch.int64)
     tiles = zip(rows.split(height), indices.view(-1, count).split(height), strict=True)
     for number, (tile, tile_indices) in enumerate(tiles):
-        tile_key = torch.tensor([high, (low + number) % 2**32], dtype=torch.uint32)
+        tile_key = key.new_tensor([high, (low + number) % 2**32])
         try:
             drawn = call_jax(draw_from_tile, tile_key, _padded_tile(tile, height, width))
         except ValueError:
-            raise bad_weights_error(input, count) from None  # with its place in the whole input
+            require_valid(input, 1)  # this names the fault's place in the whole input
+            raise
         # JAX puts draws with replacement on the first axis, and torch puts them on the last.
         copy_into(tile_indices, (drawn if is_distinct else drawn.T)[: len(tile), :count])
     if is_distinct and not allow_short and (indices[..., -1] >= size).any():
-        raise bad_weights_error(input, count)
+        require_valid(input, count)
     return indices
 
 
@@ -82,10 +84,13 @@ def step_padded(
         copy_into(result[count:], flat[-1:])
         return result
 
+    if not is_plain_call(states, actions, where):  # torch would trace the padding
+        return step(states, actions, where)
     with contextlib.suppress(RuntimeError, ValueError):
         shape = shape_of_chains(states, actions)
         if count := math.prod(shape):
-            return step(*map(padded, (states, actions, where)))[:count].view(shape)
+            successors = step(*map(padded, (states, actions, where)))
+            return copy_into(successors.new_empty(shape), successors[:count].view(shape))
     # Bad input fails again here, with shapes and positions as the caller knows them.
     return step(states, actions, where)
 

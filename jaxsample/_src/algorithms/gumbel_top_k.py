@@ -149,7 +149,7 @@ def _top_k_of_row(
     by_time = _top_k_by_arrival_time(seed, row_number, tree, k, ranking)
 
     def with_log_scores() -> TopScores:
-        by_log_score = top_k_by_log_score(seed, row_number, tree.weights, tree.row_max, k, ranking)
+        by_log_score = _top_k_by_log_score(seed, row_number, tree, k, ranking)
         return jax.tree.map(lambda a, b: jnp.where(needs_log_scores, a, b), by_log_score, by_time)
 
     # Log scores are slower, so they are computed only if some lane needs them.
@@ -240,7 +240,7 @@ def _ranked(
         return top_k(scores, k, *tie_breakers)
     blocks, tie_seed = len(scores) // _TIE_BLOCK, derive_seed(seed, Purpose.TIE, row_number)
     places = counters((blocks,))
-    if isinstance(unpadded_length, int):
+    if isinstance(unpadded_length, int) and unpadded_length == len(scores):
         order = shuffle_static(tie_seed, blocks, places)
     else:  # the blocks of padding stay where they are
         moved = as_word(unpadded_length // _TIE_BLOCK)
@@ -271,15 +271,15 @@ def _cheapest_block_height(size: int, k: int) -> int:
     return min(range(tree_depth(size)), key=cost)
 
 
-def top_k_by_log_score(
-    seed: Seed, row_number: Array, weights: Weights, row_max: Array, k: int, ranking: Ranking
+def _top_k_by_log_score(
+    seed: Seed, row_number: Array, tree: WeightTree, k: int, ranking: Ranking
 ) -> TopScores:
     """Find the k highest Gumbel scores, in double-float arithmetic.
 
     In one float32, a very low log-mass, such as a logit masked with -1e9, would round the noise
     away. Here the noise survives in the remainder, which breaks ties between the rounded scores.
     """
-    origin = row_max
+    weights, origin = tree.weights, tree.row_max
     if weights.is_log:
         origin = jnp.where(abs(origin) <= _LARGEST_ORIGIN, origin, 0)
     coarse, fine = weights.log_mass(origin)
@@ -288,7 +288,7 @@ def top_k_by_log_score(
     order = _ranked(seed, row_number, ranking, ranking.size, scores, k, remainders)
     # Whatever the origin was, the scores are returned relative to the row maximum.
     from_row_max, rounding_error = two_sum(
-        gather_clipped(scores, order), (origin - row_max).astype(np.float32)
+        gather_clipped(scores, order), (origin - tree.row_max).astype(np.float32)
     )
     return TopScores(
         order, *two_sum(from_row_max, rounding_error + gather_clipped(remainders, order))

@@ -26,14 +26,15 @@ from jaxsample._src.backend.buffers import materialize
 from jaxsample._src.backend.compilation import compiled, default_promotion
 from jaxsample._src.backend.indexing import gather_clipped, only_where
 from jaxsample._src.backend.jax_export import exportable, planned_size
-from jaxsample._src.numerics.float_bits import power_of_two
+from jaxsample._src.numerics.float_bits import (
+    falling_negatives,
+    place_among_negatives,
+    power_of_two,
+)
 from jaxsample._src.numerics.rescaled_weights import Weights
 
 _ZERO_EXPONENT = np.int16(-(2**15))  # the exponent of a zero weight, below that of any other
 _SKIPPED = np.int32(2**31 - 1)  # an index past every tree's end, which a scatter drops
-# The bits of the float 2.0. Counting up from here gives distinct, increasing floats, which `update`
-# negates to make its votes.
-_FIRST_VOTE = 2**30
 _SUM_BITS = FANOUT.bit_length() - 1  # log2(FANOUT)
 # No draw descends the tree of extremes, so its blocks can be wide. It has no root: it stops at the
 # first layer of at most `_MAX_TOP_EXTREMES` entries, which is searched whole.
@@ -169,11 +170,9 @@ def update(layers: Layers, indices: Array, new_items: Items) -> Layers:
     # the same item. To agree on it, each first writes a vote over the old priority: a negative
     # float that encodes its position in `indices`, and is lower for a later one. The minimum that
     # remains at each index is decoded to the position of the last write.
-    votes = -lax.bitcast_convert_type(lax.iota(np.int32, indices.size) + _FIRST_VOTE, np.float32)
+    votes = falling_negatives(indices.size)
     ballots = layers.priorities.at[indices].min(votes, mode="drop", wrap_negative_indices=False)
-    winners = materialize(
-        lax.bitcast_convert_type(-gather_clipped(ballots, indices), np.int32) - _FIRST_VOTE
-    )
+    winners = materialize(place_among_negatives(gather_clipped(ballots, indices)))
     new_items = jax.tree.map(lambda part: gather_clipped(part, winners), new_items)
     # This overwrites every vote. Starting again from `layers.priorities` would need a copy of it.
     items = scatter(Items(ballots, layers.sums[0]), indices, new_items, mode="drop")

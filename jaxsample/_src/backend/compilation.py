@@ -24,7 +24,7 @@ from jaxsample._src.types import AnyArray
 T = TypeVar("T")
 
 kept_programs: collections.Counter[Any] = collections.Counter()
-"""For each `compiled` function, the number of shapes that its cache holds."""
+"""For each `compiled` function, how many traces its cache holds. Each may have a program."""
 _counting_lock = threading.Lock()
 
 

@@ -50,7 +50,7 @@ def top_k(scores: Array, k: int, *tie_breakers: Array) -> Array:
     max_heap = min(
         tuning.MAX_TIE_BREAKING_HEAP, scores.size // tuning.MIN_FILTERED_ITEMS_PER_RESULT
     )
-    if tie_breakers and k <= max_heap:
+    if len(tie_breakers) == 1 and k <= max_heap:
         by_two_heaps = functools.partial(_top_k_by_two_heaps, k)
         return device_schedules.TOP_K_WITH_TIES.run(
             scores, *tie_breakers, two_heaps=by_two_heaps, xla_top_k=xla_top_k

@@ -1,9 +1,9 @@
 """Every constant that was chosen for speed or memory, with its reason.
 
-They were measured on a CPU. None of them changes a distribution, but those under "Choosing a
-sampling method" change which values a key gives. Constants that fix a stable order or a saved
-layout are not tuning, and stay with their algorithms. `device_schedules` says what each device
-runs.
+They were measured on a CPU. None of them changes a distribution, but those under "Folds" and
+"Choosing a sampling method" change which values a key gives. Constants that fix a stable order or a
+saved layout are not tuning, and stay with their algorithms. `device_schedules` says what each
+device runs.
 """
 
 # Storing arrays on a CPU
@@ -57,6 +57,8 @@ PADDED_LEVELS = 3
 # A `SumTree` level up to this size is quicker to recompute whole than to update node by node.
 MAX_RECOMPUTED_LEVEL_SIZE = 64
 
+# Folds
+
 # A fold adds up to this many slices. More would save a level, but each level would compile slower.
 MAX_FOLD_SLICES = 16
 # A slice's length is a multiple of this, so that no scalar loop follows the vectorised one.
@@ -83,8 +85,6 @@ GATHERED_ITEM_COST = 2
 MIN_DRAWS_FOR_REJECTION = 4096
 # Rejection wastes too many draws on repeats unless k is a small part of the n items.
 MIN_ITEMS_PER_REJECTION_DRAW = 4
-# Power-law weights need two or three rounds. After this many, Gumbel top-k is quicker than more.
-MAX_REJECTION_ROUNDS = 5
 # A round of rejection makes k * (REJECTION_MARGIN + REPEATS_PER_SHARE_DRAWN * k / n) draws, so that
 # one round is usually enough.
 REJECTION_MARGIN = 1.02
@@ -98,6 +98,10 @@ MAX_ITEMS_PER_BULK_DRAW = 32
 
 # From this many chains on, each step has enough work to repay starting its kernels.
 MIN_LOCKSTEP_CHAINS = 48
+# A longer path makes its random words a stretch at a time. All at once, they would take four times
+# the memory of the path itself.
+MAX_UNBROKEN_PATH_LENGTH = 2**19
+PATH_STRETCH_LENGTH = 2**16
 # When there are few chains, they take this many steps between tests of whether they have reached a
 # target. Testing after every step would take longer than the steps do.
 STEPS_PER_ARRIVAL_TEST = 256

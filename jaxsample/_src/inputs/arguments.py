@@ -45,6 +45,6 @@ def read_flag(value: Any, name: str) -> bool:
 
     Any other number, or a list, is rejected, because it was probably meant for another argument.
     """
-    if np.ndim(value) or value not in (False, True, None):
+    if not isinstance(value, bool) and (np.ndim(value) or value not in (False, True, None)):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)

@@ -157,9 +157,11 @@ def _in_lockstep(
 def _one_chain_at_a_time(
     table: TransitionTable, seed: Seed, start: StateAction, steps: Array, chain_numbers: Array
 ) -> Array:
+    is_long = planned_size(steps.shape) > tuning.MAX_UNBROKEN_PATH_LENGTH
+    simulate: Callable[..., Array] = _in_stretches if is_long else _step_by_step
     # With `sequential_vmap`, each `vmap` below becomes a loop over the chains. It maps axis 0 of
     # the states and axis 1 of the actions, whose axis 0 is the step.
-    simulate: Callable[..., Array] = jax.custom_batching.sequential_vmap(_step_by_step)
+    simulate = jax.custom_batching.sequential_vmap(simulate)
     for _ in chain_numbers.shape:
         simulate = jax.vmap(simulate, in_axes=(None, None, StateAction(0, 1), None, 0), out_axes=1)
     return simulate(table, seed, start, steps, chain_numbers)
@@ -171,6 +173,24 @@ def _step_by_step(
     """Simulate one chain in a scalar loop, with all its random words computed beforehand."""
     words = jax.tree.map(materialize, random_words(seed, Purpose.ALIAS_POOL, chain_number, steps))
     return _scan_steps(table.advance, start, words, table, seed)
+
+
+def _in_stretches(
+    table: TransitionTable, seed: Seed, start: StateAction, steps: Array, chain_number: Array
+) -> Array:
+    """Like `_step_by_step`, but hold the random words of only one stretch of steps at a time."""
+    length = tuning.PATH_STRETCH_LENGTH
+
+    def simulate_stretch(state: Array, first: Array) -> tuple[Array, Array]:
+        numbers = first + counters((length,))  # any that lie past the end are cut off below
+        actions = jax.tree.map(lambda x: gather_clipped(x, numbers - steps[0]), start.actions)
+        origin = StateAction(state, actions)
+        path = _step_by_step(table, seed, origin, numbers, chain_number)
+        return path[-1], path
+
+    state = varying_like(start.states, start, table, seed)
+    firsts = steps[::length]
+    return lax.scan(simulate_stretch, state, firsts)[1].ravel()[: len(steps)]
 
 
 def _scan_steps(

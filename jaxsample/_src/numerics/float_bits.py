@@ -8,6 +8,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+_BITS_OF_TWO = 2**30  # the float32 2.0, read as an integer
+
 
 def power_of_two(power: Array, dtype: DTypeLike = np.float32) -> Array:
     """Return exactly `2.0**power`, or zero if that is below the normal range.
@@ -58,3 +60,16 @@ def divide_by_power_of_two(values: Array, exponent: Array) -> Array:
         rebuilt,
         values * power_of_two(-exponent, values.dtype),
     )
+
+
+def falling_negatives(count: int) -> Array:
+    """Return up to 2**30 - 2**23 distinct negative float32 numbers, from the highest down.
+
+    Counting in floats would repeat numbers past 2**24, so these count in their bits.
+    """
+    return -lax.bitcast_convert_type(lax.iota(np.int32, count) + _BITS_OF_TWO, np.float32)
+
+
+def place_among_negatives(values: Array) -> Array:
+    """Return the index in `falling_negatives` of each of its values."""
+    return lax.bitcast_convert_type(-values, np.int32) - _BITS_OF_TWO

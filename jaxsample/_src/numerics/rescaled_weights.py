@@ -64,6 +64,11 @@ class Weights:
     def batch_shape(self) -> tuple[int, ...]:
         return self.values.shape[:-1]
 
+    @property
+    def zero(self) -> float:
+        """The value that stands for a weight of zero."""
+        return -np.inf if self.is_log else 0
+
     def with_values(self, values: AnyArray) -> "Weights":
         """Wrap other values as the same kind, weights or logits, with no residual."""
         return Weights(values, is_log=self.is_log)
@@ -148,11 +153,8 @@ class Weights:
         """Return `known`, the sum of each row's masses, made differentiable in the values."""
         return with_derivatives_of(self.mass(row_max[..., None]).sum(axis=-1), known)
 
-    def only(self, is_kept: Array) -> "Weights":
-        """Return the same rows, with a weight of zero for each item that is not kept."""
-        zero_weight = -np.inf if self.is_log else 0
-        values = jnp.where(is_kept, _as_float(self.values), zero_weight)
-        return dataclasses.replace(self, values=values)
+    def as_floats(self) -> Array:
+        return _as_float(self.values)
 
     def without(self, indices: Array) -> "Weights":
         """Return the same rows, with a weight of zero for the items at `[*batch, k]` indices.
@@ -162,8 +164,7 @@ class Weights:
 
         @functools.partial(jnp.vectorize, signature="(n),(k)->(n)")
         def exclude_from_row(row: Array, indices: Array) -> Array:
-            zero_weight = -np.inf if self.is_log else 0
-            return row.at[indices].set(zero_weight, mode="drop", wrap_negative_indices=False)
+            return row.at[indices].set(self.zero, mode="drop", wrap_negative_indices=False)
 
         return self.with_values(exclude_from_row(_as_float(self.values), indices))
 

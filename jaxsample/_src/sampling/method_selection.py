@@ -78,7 +78,7 @@ def _draw_distinct(
         return gumbel_top_k_indices(seed, row_number, build_tree(row), k)
 
     def draw_row(row_number: Array, row: Weights) -> tuple[Array, Array]:
-        if not suits_rejection or row.residual is not None:
+        if not suits_rejection or row.is_log:
             return by_gumbel_top_k(row_number, row)
         by_rejection = functools.partial(reject_repeats, seed, k=k)
         return device_schedules.MANY_DISTINCT_DRAWS.run(

@@ -6,7 +6,7 @@ import scipy.sparse
 from jax.experimental.sparse import BCOO, BCSR
 
 import jaxsample as js
-from jaxsample._src.backend.tuning import MIN_LOCKSTEP_CHAINS
+from jaxsample._src.backend.tuning import MAX_UNBROKEN_PATH_LENGTH, MIN_LOCKSTEP_CHAINS
 from tests.support.oracles import normalise
 from tests.support.stats import assert_follows
 
@@ -72,9 +72,12 @@ def test_simulate_follows_the_actions_and_leaves_out_the_start(count):
 
 def test_a_chain_on_its_own_takes_the_path_that_it_would_among_many():
     chain = js.MarkovChain.from_matrix(random_matrix(8, 2, 8))
-    actions = np.random.default_rng(0).integers(2, size=(3000, MIN_LOCKSTEP_CHAINS))
-    together = chain.simulate(KEY, np.full(MIN_LOCKSTEP_CHAINS, 3), 3000, actions)
-    np.testing.assert_array_equal(chain.simulate(KEY, 3, 3000, actions[:, 0]), together[:, 0])
+    steps = MAX_UNBROKEN_PATH_LENGTH + 77
+    actions = np.random.default_rng(0).integers(2, size=(steps, MIN_LOCKSTEP_CHAINS))
+    together = chain.simulate(KEY, np.full(MIN_LOCKSTEP_CHAINS, 3), steps, actions)
+    for length in 3000, steps:
+        alone = chain.simulate(KEY, 3, length, actions[:length, 0])
+        np.testing.assert_array_equal(alone, together[:length, 0])
 
 
 def test_chains_are_independent():

@@ -72,14 +72,14 @@ def test_large_draws_follow_the_weights_at_every_stage(k, period):
         assert_follows(heavy[:, stage], [1 - chance[:, stage].mean(), chance[:, stage].mean()])
 
 
-@pytest.mark.parametrize("gap", [3, 30, 1e4], ids=["few rounds", "many rounds", "one a round"])
+@pytest.mark.parametrize("gap", [1, 9], ids=["a few rounds", "many rounds"])
 @pytest.mark.sweep
-def test_the_order_holds_across_rounds_of_rejection_and_after_them(gap):
+def test_the_order_holds_across_rounds_of_rejection(gap):
     # Groups of three, each far lighter than the last, and then a floor of very light items.
     groups, size, k = 12, 2**14, 2**12
-    logits = np.full(size, -gap * (groups + 5), np.float32)
+    logits = np.full(size, -gap * groups - 12, np.float32)
     logits[: 3 * groups] = np.repeat(-gap * np.arange(groups), 3) + np.tile([0, 1, 2], groups)
-    row = read_weights(logits=logits)
+    row = read_weights(np.exp(logits + 80))
     draw = jax.vmap(lambda key: reject_repeats(seed_of(key), np.uint32(0), row, k)[0])
     draws = np.asarray(jax.jit(draw)(jax.random.split(KEY, 300)))
     assert all(len(np.unique(row)) == k for row in draws)
@@ -90,7 +90,7 @@ def test_the_order_holds_across_rounds_of_rejection_and_after_them(gap):
 
 
 @pytest.mark.long
-def test_each_row_of_a_large_draw_takes_its_own_method():
+def test_each_row_of_a_large_draw_takes_its_own_number_of_rounds():
     flat = np.ones(2**14, np.float32)
     steep, bad = np.float32(np.arange(1, 2**14 + 1) ** -3.0), np.r_[flat[1:], np.float32(-1)]
     rows, keys = jnp.array([flat, steep, bad, flat * (steep > 1e-9)]), jax.random.split(KEY, 4)

@@ -144,3 +144,10 @@ def test_forward_mode_needs_no_requires_grad():
     with forward_ad.dual_level():
         chain = tc.MarkovChain.from_logits(forward_ad.make_dual(torch.zeros(2, 2), torch.eye(2)))
         assert forward_ad.unpack_dual(chain.log_prob(0, [0, 1])).tangent.tolist() == [0.5, -0.5]
+
+
+def test_a_prepared_step_compiles_and_gives_a_tensor_of_its_own():
+    chain, states = tc.MarkovChain.from_matrix(SHIFT), torch.tensor([0, 1, 2])
+    compiled = torch.compile(lambda states: chain.step(states + 1) + 1, backend="aot_eager")
+    assert compiled(states).tolist() == [3, 4, 1]
+    assert chain.step(states).detach_().tolist() == [1, 2, 3]

@@ -224,3 +224,22 @@ def test_a_compiled_or_traced_call_draws_what_a_plain_one_does():
         torch.manual_seed(1)
         results.append(function(WEIGHTS).tolist())
     assert results[0] == results[1] == results[2]
+
+
+def test_the_default_device_does_not_matter():
+    long_row, short_row = torch.eye(1, 2**17)[0].roll(5), torch.eye(3)[2]
+    with torch.device("meta"):
+        assert tc.multinomial(long_row, 1).tolist() == [5]
+        assert (tc.multinomial(short_row, 999, True) == 2).all()
+
+
+def test_8_bit_floats():
+    without_a_zero = torch.full((100,), 2.0**-126).to(torch.float8_e8m0fnu)
+    assert_uniform(tc.multinomial(without_a_zero, 20_000, True), 100)
+    with pytest.raises(tc.SamplingError, match="all zero"):
+        tc.multinomial(torch.zeros(9).to(torch.float8_e4m3fn), 1)
+
+
+def test_a_string_is_not_a_flag():
+    with pytest.raises(TypeError, match="replacement"):
+        tc.multinomial(WEIGHTS, 2, "no")
