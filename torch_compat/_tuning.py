@@ -3,14 +3,14 @@
 None changes a distribution or a sampler's order. The core's constants are in `backend/tuning.py`.
 """
 
-# `multinomial` draws on the host if that takes at most this much `host_work`, which is a few
-# milliseconds. JAX would need hundreds of such calls to repay compiling.
-MAX_HOST_WORK = 2**20
-# The `host_work` of searching the prefix sums for one draw.
-HOST_COST_PER_DRAW = 8
-# Draws without replacement take JAX several times as long to compile, so they stay on the host for
-# longer than their time alone would say.
-RANKED_ITEMS_PER_HOST_WORK = 2
+# `multinomial` stays on the host up to this many weights and draws. The host is still as quick as
+# torch there, and JAX would need dozens of calls to repay compiling.
+MAX_HOST_WEIGHTS = 2**21
+MAX_HOST_DRAWS = 2**18
+# One draw a row compiles several times quicker, so it goes to JAX sooner.
+MAX_HOST_WEIGHTS_FOR_ONE_DRAW = 2**20
+# From this many draws a row, sorting the uniforms saves more time than it takes.
+MIN_SORTED_SEARCHES = 2**10
 # Searching blocks first takes a dozen more calls to torch, which only a large input repays.
 MIN_ITEMS_FOR_BLOCKS = 2**17
 MIN_BLOCK_WIDTH = 8

@@ -45,11 +45,11 @@ class PaddedWeighted(Stream):
         # `_distinct` is the padded number of draws without replacement, or 0 with replacement.
         if replace:
             self._distinct, self._size = 0, jnp.int32(row.size)
-            outcome = pool_from_weights(_padded(row, tuning.MIN_WEIGHTS_CAPACITY), self._size)
+            outcome = pool_from_weights(_padded(row), self._size)
             self._pool = enforce("streams.Weighted", outcome, check=True, locate=row.locate)
             return
         require_enough_items(length, row.size)
-        padded = _padded(row, tuning.MIN_DISTINCT_CAPACITY)
+        padded = _padded(row)
         self._weights = enforce(
             "streams.Weighted",
             (padded, report_distinct_draw(padded, length)),
@@ -57,14 +57,14 @@ class PaddedWeighted(Stream):
             locate=lambda fault: locate_distinct_fault(row, length, fault),
         )
         self._ranking = Ranking.plan(row.size, length)
-        # Without blocks, every item has noise anyway, so a short order can be a long one's start.
-        fewest = 1 if self._ranking.height else tuning.MIN_DISTINCT_CAPACITY
-        self._distinct = padded_size(max(length, fewest))
+        # Ranking by blocks takes time in proportion to the number of draws, so it is padded little.
+        ranks_all = not self._ranking.height and padded.size <= tuning.MAX_WHOLLY_RANKED_LENGTH
+        self._distinct = padded.size if ranks_all else padded_size(length)
 
     def prepare(self, epoch: Array, key: Array) -> Array:
         if not self._distinct:
             return key
-        shuffles_ties = self._ranking.shuffles_ties and self._order_version > 1
+        shuffles_ties = self._ranking.shuffles_ties & (self._order_version > 1)
         ranking = dataclasses.replace(self._ranking, shuffles_ties=shuffles_ties)
         tree = build_tree(self._weights)
         return gumbel_top_k_indices(seed_of(key), as_word(0), tree, self._distinct, ranking)[0]
@@ -76,9 +76,9 @@ class PaddedWeighted(Stream):
         return self._pool.draw(words, size=self._size)
 
 
-def _padded(row: Weights, min_size: int) -> Weights:
-    padded = jax.tree.map(
-        lambda x: np.pad(x, (0, padded_size(max(len(x), min_size)) - len(x))), row
-    )
+def _padded(row: Weights) -> Weights:
+    fitting = (capacity for capacity in tuning.WEIGHTS_CAPACITIES if capacity >= row.size)
+    padding = next(fitting, padded_size(row.size)) - row.size
+    padded = jax.tree.map(lambda values: np.pad(values, (0, padding)), row)
     padded.values[row.size :] = row.zero
     return padded

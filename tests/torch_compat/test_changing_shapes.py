@@ -27,7 +27,7 @@ def weighted(size, replacement):
 
 MATRIX = torch.rand(37, 37)
 CALLS = {
-    "many draws": lambda size: tc.multinomial(torch.rand(size), 8 * size, True),
+    "many draws": lambda size: tc.multinomial(torch.rand(size), 32 * size, True),
     "many rows": lambda size: tc.multinomial(torch.rand(size * 20, 7), 1),
     "transition": lambda size: tc.transition(MATRIX, torch.randint(37, (size,))),
     "step": lambda size: tc.MarkovChain.from_matrix(MATRIX).step(torch.randint(37, (size,))),
@@ -42,6 +42,15 @@ def test_a_size_between_the_same_powers_of_two_compiles_nothing(call):
     with compilations() as events:
         for size in 16_385, 23_456, 2**15:
             call(size)
+    assert not events
+
+
+@pytest.mark.parametrize("replacement", [True, False])
+def test_a_sampler_compiles_once_for_all_small_sizes(replacement):
+    weighted(100, replacement)
+    with compilations() as events:
+        for size in 1, 1000, 4095, 4096, 4097, 2**15:
+            weighted(size, replacement)
     assert not events
 
 
@@ -71,6 +80,8 @@ def some_weights(kind, size):
         (999, 50_000, True, "integers", 2),
         (40_009, 50_000, True, "steep", 2),
         (1, 1, False, "integers", 2),
+        (4095, 4095, False, "smooth", 2),
+        (30_011, 4000, False, "smooth", 2),
         (70_001, 37, False, "smooth", 2),
         (70_001, 4095, False, "integers", 2),
         (70_001, 9001, False, "steep", 2),

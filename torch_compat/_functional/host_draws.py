@@ -37,12 +37,13 @@ _MAX_BLOCK_WIDTH = 128
 _MIN_ORDINARY = 1e-200
 
 
-def host_work(rows: int, size: int, count: int, is_distinct: bool) -> int:
-    """About how long `draw_on_host` takes, in units of one weight added to a prefix sum."""
-    if is_distinct:
-        return rows * size // _tuning.RANKED_ITEMS_PER_HOST_WORK
-    width = _block_width(rows, size, count)
-    return rows * (size // width + count * (width + _tuning.HOST_COST_PER_DRAW))
+def suits_host(rows: int, size: int, count: int, is_distinct: bool) -> bool:
+    """Whether `draw_on_host` is so quick for this shape that compiling would not repay itself."""
+    width = 1 if is_distinct else _block_width(rows, size, count)
+    weights_searched = rows * (size if width == 1 else size // width + count * width)
+    if count == 1:
+        return weights_searched <= _tuning.MAX_HOST_WEIGHTS_FOR_ONE_DRAW
+    return weights_searched <= _tuning.MAX_HOST_WEIGHTS and rows * count <= _tuning.MAX_HOST_DRAWS
 
 
 def draw_on_host(
@@ -128,7 +129,13 @@ def _search(weights: Tensor, rng: np.random.Generator, count: int) -> Tensor | N
         if not _are_ordinary(totals := prefix_sums.numpy()[..., -1:]):
             return None
     points = rng.random((*totals.shape[:-1], count)) * totals
-    return torch.searchsorted(prefix_sums, torch.from_numpy(points), right=True)
+    # Searches in order read the same memory one after another. A shuffle then undoes the order.
+    if is_sorted := count >= _tuning.MIN_SORTED_SEARCHES:
+        points.sort()
+    indices = torch.searchsorted(prefix_sums, torch.from_numpy(points), right=True)
+    if is_sorted:
+        rng.permuted(indices.numpy(), axis=-1, out=indices.numpy())
+    return indices
 
 
 def _are_ordinary(totals: np.ndarray) -> bool:

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from jaxsample._interop import must_avoid_repeats, read_count, read_flag
-from torch_compat import _tuning
 from torch_compat._bridge.dispatch import is_plain_call
 from torch_compat._bridge.dlpack import as_tensor, draw_key
 from torch_compat._bridge.errors import SamplingError, as_sampling_errors
 from torch_compat._bridge.runtime import can_compute
-from torch_compat._functional.host_draws import draw_on_host, host_work
+from torch_compat._functional.host_draws import draw_on_host, suits_host
 from torch_compat._functional.padded_calls import draw_in_tiles
 
 if TYPE_CHECKING:
@@ -73,9 +72,8 @@ def _draw(input: Tensor, key: Tensor, count: int, replacement: bool, allow_short
         if input.itemsize == 1 and input.is_floating_point():
             input = input.float()  # few operations take 8-bit floats, and some cannot hold a zero
         *batch_shape, size = input.shape or (0,)
-        work = host_work(math.prod(batch_shape), size, count, is_distinct)
-        suits_host = input.is_cpu and work <= _tuning.MAX_HOST_WORK
-        draw = draw_on_host if suits_host or not can_compute() else draw_in_tiles
+        is_quick = input.is_cpu and suits_host(math.prod(batch_shape), size, count, is_distinct)
+        draw = draw_on_host if is_quick or not can_compute() else draw_in_tiles
         indices = draw(input, key, count, is_distinct, allow_short)
     return _fill_short_rows(indices, input) if allow_short and is_distinct else indices
 

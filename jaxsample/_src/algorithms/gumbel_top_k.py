@@ -71,28 +71,28 @@ class Ranking:
     """All that decides a row's order, other than its weights and its noise.
 
     With the same ranking, a row that is padded with zero weights gives the same order, and asking
-    for more items only makes the order longer. The counts may then be traced.
+    for more items only makes the order longer. All but `height` may then be traced.
 
     Attributes:
         size: The number of items, without padding.
         k: The number of items that will be used.
         block_count: The length of the unpadded row's tree level at `height`.
-        height: The height of the blocks that are ranked first. At height 0, a block is one item.
         shuffles_ties: Whether ties are broken at random. Otherwise the lower index wins.
+        height: The height of the blocks that are ranked first. At height 0, a block is one item.
     """
 
     size: int | Array
     k: int | Array
     block_count: int | Array
+    shuffles_ties: bool | Array
     height: int = dataclasses.field(metadata={"static": True})
-    shuffles_ties: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def plan(cls, size: int, k: int, may_shuffle_ties: bool = True) -> "Ranking":
         """Some saved streams need `may_shuffle_ties=False` in order to resume."""
         height = _cheapest_block_height(size, k)
         shuffles_ties = may_shuffle_ties and k >= _MIN_K_FOR_RANDOM_TIES
-        return cls(size, k, level_size(size, height), height, shuffles_ties)
+        return cls(size, k, level_size(size, height), shuffles_ties, height)
 
 
 class TopScores(NamedTuple):
@@ -236,14 +236,14 @@ def _ranked(
     a block the lower index still wins, but two items of one block tie as seldom as any two items of
     a short row.
     """
-    if not ranking.shuffles_ties:
+    if ranking.shuffles_ties is False or k < _MIN_K_FOR_RANDOM_TIES:
         return top_k(scores, k, *tie_breakers)
     blocks, tie_seed = len(scores) // _TIE_BLOCK, derive_seed(seed, Purpose.TIE, row_number)
     places = counters((blocks,))
-    if isinstance(unpadded_length, int) and unpadded_length == len(scores):
+    if ranking.shuffles_ties is True and unpadded_length == len(scores):
         order = shuffle_static(tie_seed, blocks, places)
-    else:  # the blocks of padding stay where they are
-        moved = as_word(unpadded_length // _TIE_BLOCK)
+    else:  # the blocks of padding stay where they are, and a shuffle of one block moves nothing
+        moved = as_word(jnp.where(ranking.shuffles_ties, unpadded_length // _TIE_BLOCK, 1))
         inside = uint64.from_word(jnp.minimum(places, moved - 1))
         order = shuffle(tie_seed, uint64.from_word(moved), inside).low
         order = materialize(jnp.where(places < moved, order, places).astype(np.int32))

@@ -112,9 +112,12 @@ MAX_COMPARED_TARGETS = 8
 
 # Past this size, padding an array to a power of two would waste too much memory.
 MAX_DOUBLED_SIZE = 2**22
-# A loader's weights are padded to at least this length, which takes under a millisecond to prepare.
-MIN_WEIGHTS_CAPACITY = 2**15
-MIN_DISTINCT_CAPACITY = 2**12
+# A loader's weights are padded to the first of these lengths that holds them. They are few because
+# each takes a second or two to compile. Even so, the padding takes no longer than torch's own pass.
+WEIGHTS_CAPACITIES = 2**15, 2**18, 2**20
+# Up to this length, a loader ranks all the weights however few it needs, so `num_samples` compiles
+# nothing.
+MAX_WHOLLY_RANKED_LENGTH = 2**18
 # The library keeps at most this many compiled programs. Each holds up to 10 MB and 200 of the
 # process's memory maps, and Linux allows 65,530 of those.
 MAX_KEPT_PROGRAMS = 200

@@ -7,6 +7,7 @@ from tests.support.oracles import ordered_probabilities, sequence_codes
 from tests.support.stats import assert_follows, assert_uniform
 from tests.torch_compat.bridge.test_dlpack import VIEWS
 from torch_compat import _tuning
+from torch_compat._functional import multinomial
 
 WEIGHTS = torch.tensor([1.0, 0.0, 2.0, 5.0])
 
@@ -14,7 +15,7 @@ WEIGHTS = torch.tensor([1.0, 0.0, 2.0, 5.0])
 @pytest.fixture(autouse=True, params=["in JAX", "on the host"])
 def seeded(request, monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(_tuning, "MAX_HOST_WORK", -1 if request.param == "in JAX" else 2**62)
+    monkeypatch.setattr(multinomial, "suits_host", lambda *_: request.param == "on the host")
 
 
 @pytest.mark.parametrize("replacement", [True, False])
@@ -243,3 +244,9 @@ def test_8_bit_floats():
 def test_a_string_is_not_a_flag():
     with pytest.raises(TypeError, match="replacement"):
         tc.multinomial(WEIGHTS, 2, "no")
+
+
+def test_many_draws_from_one_row_come_in_no_order():
+    draws = tc.multinomial(WEIGHTS.expand(2, 4), 20_000, True)
+    for first, second in draws, draws.view(2, -1, 2).unbind(-1):
+        assert_follows(first * 4 + second, torch.outer(WEIGHTS, WEIGHTS))
