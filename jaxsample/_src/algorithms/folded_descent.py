@@ -133,16 +133,19 @@ def _fold_items(fold: Fold, weights: Weights, row_max: Array) -> Array:
     return _sum_slices(fold, weights.values, lambda values: weights.mass_of(values, row_max))
 
 
-def _sum_slices(fold: Fold, level: Array, to_mass: Callable[[Array], Array] = lambda x: x) -> Array:
-    """Add the masses of the slices of `level`, of which the last may be short."""
+def _sum_slices(fold: Fold, level: Array, to_mass: Callable[[Array], Array] | None = None) -> Array:
+    """Add the slices of `level`, of which the last may be short. Items need a `to_mass`."""
+    # Padding a short slice would not vectorise. So it starts early, and counts the nodes that it
+    # shares with the slice before as zero.
     last = fold.size - fold.length
     starts = [*range(0, last, fold.length), last]
-    masses = [to_mass(lax.slice_in_dim(level, x, x + fold.length, axis=-1)) for x in starts]
-    if overlap := -fold.size % fold.length:
-        # Padding a short slice would not vectorise. So it starts early, and counts the nodes that
-        # it shares with the slice before as zero.
-        masses[-1] = jnp.where(lax.iota(np.int32, fold.length) >= overlap, masses[-1], 0)
-    return store(pairwise_sum(masses))
+    masses = [lax.slice_in_dim(level, start, start + fold.length, axis=-1) for start in starts]
+    is_own = lax.iota(np.int32, fold.length) >= -fold.size % fold.length
+    if to_mass:
+        # Storing the mask nearly doubles the speed on logits with AVX-512, and wherever the overlap
+        # is so small that LLVM would split it off the vectorised loop.
+        masses, is_own = [to_mass(values) for values in masses], store(is_own)
+    return store(pairwise_sum([*masses[:-1], jnp.where(is_own, masses[-1], 0)]))
 
 
 def _choose_directly(
