@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 def is_plain_call(*tensors: Tensor | None) -> bool:
     """Whether these are ordinary tensors, and torch is neither tracing nor transforming the call.
 
-    A custom op's function can then be called directly. Going through
-    the op takes longer than a small draw.
+    A custom op's function can then be called directly. Going through the op takes longer than a
+    small draw.
     """
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_torch_dispatch_mode():
         return False

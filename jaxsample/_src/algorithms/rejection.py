@@ -8,9 +8,9 @@ A draw that is not a repeat is distributed as a draw from the items that remain,
 occurrences are successive draws without replacement.
 
 A round takes O(n) time to set up, and makes O(k) draws. It either finds many new items, or removes
-nearly all the mass that was left. So even weights need one round, a power law two or three, and
-weights that fall through the whole range of float32 within k items about 70. Unlike Gumbel top-k,
-the method needs no noise for each item and no sort.
+nearly all the mass that was left. So even weights need one round, a power law two to four, and
+weights that fall through the whole range of float32 within k items a few dozen. Unlike Gumbel
+top-k, the method needs no noise for each item and no sort.
 """
 
 import math
