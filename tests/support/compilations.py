@@ -7,12 +7,12 @@ import jax.monitoring
 
 @contextlib.contextmanager
 def compilations():
-    """A list that gets an entry for each program that is lowered in this context."""
+    """A list that gets the name of each program that is lowered in this context."""
     events = []
 
-    def record(name, _seconds, **_details):
+    def record(name, _seconds, **details):
         if name.endswith("jaxpr_to_mlir_module_duration"):
-            events.append(name)
+            events.append(details["fun_name"])
 
     jax.monitoring.register_event_duration_secs_listener(record)
     try:

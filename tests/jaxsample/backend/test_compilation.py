@@ -25,7 +25,8 @@ def test_changing_shapes_keep_few_programs_and_evict_no_other_functions(monkeypa
         for count in range(1001, 1021):
             assert js.choice(KEY, 9, count).shape == (count,)
         js.permutation(KEY, 7)
-    assert len(events) == 20
+    assert events.count("jit(_uniform_with_replacement)") == 20
+    assert "jit(permutation_prefix)" not in events
     assert programs() - before <= 5
 
 
