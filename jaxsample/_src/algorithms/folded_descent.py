@@ -85,6 +85,7 @@ def draw_by_folding(seed: Seed, weights: Weights, shape: tuple[int, ...]) -> tup
 
 
 def fold_rows(weights: Weights) -> FoldedRows:
+    """Build the levels above each row. A short row gets none, as one kernel can choose in it."""
     if weights.size <= tuning.MAX_UNFOLDED_LENGTH:
         return FoldedRows(weights, weights.row_max(), levels=[])
     first, *others, _root = plan_folds(weights.size)

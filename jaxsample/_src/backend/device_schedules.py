@@ -82,7 +82,7 @@ FIRST_FOLD = Job(cpu="unscaled_first", default="row_max_first")
 SORT = Job(cpu="radix_sort", default="comparison_sort")
 
 # On a CPU, `lax.top_k` is quick only for a small k, on at most two axes, and in rows that are not
-# very short. All three are run in `top_k`.
+# very short. It takes no tie breaker either. All three jobs are run in `top_k`.
 TOP_K_OF_FEW = Job(cpu="row_by_row", default="xla_top_k")
 TOP_K_OF_MANY = Job(cpu="filter_and_sort", default="xla_top_k")
 TOP_K_WITH_TIES = Job(cpu="two_heaps", default="xla_top_k")

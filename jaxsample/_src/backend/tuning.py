@@ -28,7 +28,7 @@ MAX_ALL_PAIRS_LENGTH = 48
 TINY_HEAP = 256
 SMALL_HEAP = 4096
 MIN_ITEMS_PER_HEAP_SLOT = 48
-# Ties are seldom broken, so up to this k they get the heaps, which are the quickest to compile.
+# A top-k with a tie breaker seldom runs, so up to this k it uses heaps, which compile quickest.
 MAX_TIE_BREAKING_HEAP = 2**14
 # For a larger k, scores under an estimated threshold are dropped before the sort. That repays its
 # extra passes only in a long row, and only if most of the row is dropped.
@@ -115,8 +115,8 @@ MAX_DOUBLED_SIZE = 2**22
 # A loader's weights are padded to the first of these lengths that holds them. They are few because
 # each takes a second or two to compile. Even so, the padding takes no longer than torch's own pass.
 WEIGHTS_CAPACITIES = 2**15, 2**18, 2**20
-# Up to this length, a loader ranks all the weights however few it needs, so `num_samples` compiles
-# nothing.
+# Up to this length, a loader that ranks single items rather than blocks puts all of them in order.
+# A new `num_samples` then compiles nothing.
 MAX_WHOLLY_RANKED_LENGTH = 2**18
 # The library keeps at most this many compiled programs. Each holds up to 10 MB and 200 of the
 # process's memory maps, and Linux allows 65,530 of those.

@@ -154,6 +154,7 @@ class Weights:
         return with_derivatives_of(self.mass(row_max[..., None]).sum(axis=-1), known)
 
     def as_floats(self) -> Array:
+        """Return the values as float64 if they have 64 bits, and otherwise as float32."""
         return _as_float(self.values)
 
     def without(self, indices: Array) -> "Weights":
