@@ -178,20 +178,21 @@ def update(layers: Layers, indices: Array, new_items: Items) -> Layers:
     items = scatter(Items(ballots, layers.sums[0]), indices, new_items, mode="drop")
 
     # A skipped index is clipped to the last leaf, maybe padding. Recomputing its path is harmless.
-    indices = jnp.minimum(indices, len(ballots) - 1)
-    sums = [items.masses]
-    for height, layer in enumerate(layers.sums[1:], 1):
+    leaves = materialize(jnp.minimum(indices, len(ballots) - 1))
+    sums, nodes = [items.masses], leaves
+    for layer in layers.sums[1:]:
+        nodes = materialize(nodes >> _SUM_BITS)  # all layers then share one compiled kernel
         # A layer that is small, or no longer than `indices`, is quicker to recompute whole.
         if len(layer.mantissa) <= max(
             planned_size(indices.shape), tuning.MAX_RECOMPUTED_LEVEL_SIZE
         ):
             sums.append(_padded_sums(_sum_children(sums[-1]), len(layer.mantissa)))
         else:
-            nodes = indices >> (_SUM_BITS * height)
             sums.append(scatter(layer, nodes, _sum_children(sums[-1], nodes)))
     extremes: list[Extremes] = []
-    for height, blocks in enumerate(layers.extremes, 1):
-        nodes = indices >> (_EXTREMES_BITS * height)
+    nodes = leaves
+    for blocks in layers.extremes:
+        nodes = materialize(nodes >> _EXTREMES_BITS)
         below = extremes[-1] if extremes else items
         extremes.append(scatter(blocks, nodes, _block_extremes(below, nodes)))
     return Layers(items.priorities, tuple(sums), tuple(extremes))

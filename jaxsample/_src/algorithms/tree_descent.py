@@ -22,7 +22,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsample._src.backend import tuning
-from jaxsample._src.backend.buffers import materialize
+from jaxsample._src.backend.buffers import fuse_into_reader, materialize
 from jaxsample._src.backend.indexing import gather_clipped
 from jaxsample._src.checks.faults import BAD_INDEX
 from jaxsample._src.numerics.philox import Purpose, Seed, Words, random_words
@@ -54,7 +54,7 @@ class WeightTree(NamedTuple):
 
     def rescale(self, values: Array) -> Array:
         """Turn some of the row's weights or logits into masses. For unbatched trees only."""
-        return _mass(self.weights, self.row_max, values)
+        return self.weights.mass_of(values, self.row_max)
 
     def log_probs(self, weights: Weights, indices: Array | None = None) -> Array:
         """The log-probabilities of all items, or of `[*batch, k]` indices.
@@ -95,7 +95,8 @@ def build_tree(weights: Weights, row_max: Array | None = None) -> WeightTree:
     """
     weights = lax.stop_gradient(weights)
     row_max = weights.row_max() if row_max is None else row_max
-    levels = [sum_blocks(weights.values, functools.partial(_mass, weights, row_max[..., None]))]
+    to_mass = functools.partial(weights.mass_of, row_max=row_max[..., None])
+    levels = [sum_blocks(weights.values, to_mass)]
     while levels[-1].shape[-1] > 1:
         levels.append(sum_blocks(levels[-1]))
     return WeightTree(weights, row_max, tuple(levels))
@@ -126,7 +127,7 @@ def draw_from_subtrees(
     from_height: int,
 ) -> Array:
     """Like `draw_by_descent`, but start each draw at its `node`, which is at `from_height`."""
-    to_mass = functools.partial(_mass, tree.weights, gather_clipped(tree.row_max, *row))
+    to_mass = functools.partial(tree.weights.mass_of, row_max=gather_clipped(tree.row_max, *row))
     layers = tree.weights.values, *tree.levels
 
     def child_masses(height: int, node: Array) -> list[Array]:
@@ -162,8 +163,6 @@ def _identity(values: Array) -> Array:
     return values
 
 
-def _mass(weights: Weights, row_max: Array, values: Array) -> Array:
-    return weights.with_values(values).mass(row_max)
 
 
 def sum_blocks(values: Array, to_mass: Callable[[Array], Array] = _identity) -> Array:
@@ -226,8 +225,7 @@ def gather_children(
     masses = []
     for column in range(FANOUT):
         child = node * FANOUT + column
-        # Without the barrier, XLA's CPU backend would store each gather before using it.
-        mass = to_mass(lax.optimization_barrier(gather_clipped(layer, *row, child)))
+        mass = to_mass(fuse_into_reader(gather_clipped(layer, *row, child)))
         is_in_every_block = column <= (size - 1) % FANOUT
         masses.append(mass if is_in_every_block else jnp.where(child < size, mass, 0))
     return masses

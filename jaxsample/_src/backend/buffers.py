@@ -18,6 +18,8 @@ from jaxsample._src.backend.jax_export import is_symbolic
 
 T = TypeVar("T")
 
+_IS_OLD_XLA = jax.__version_info__ < (0, 11, 1)
+
 
 def _store(array: Array) -> Array:
     """Return `array` unchanged, but make XLA's CPU backend write it to memory."""
@@ -83,13 +85,22 @@ store = _storing_primitive("jaxsample_store", _store)
 """Like `materialize`, for an array whose last axis is known to vectorise as it is."""
 
 
+def fuse_into_reader(gathered: Array) -> Array:
+    """Return the result of a gather unchanged, but keep a CPU from storing it before it is used.
+
+    Before JAX 0.11.1, a barrier stops the rewrites that lead to the store, and is itself removed in
+    time for fusion. Later versions need no barrier, and would store the array because of it.
+    """
+    return lax.optimization_barrier(gathered) if _IS_OLD_XLA else gathered
+
+
 def in_place(update: Callable[[T], T], state: T) -> T:
     """Return `update(state)`, without copying the large arrays that it scatters into and reads.
 
     Before JAX 0.11.1, the CPU backend copies such arrays in a branch of a `cond`, but not in the
     body of a loop. On those versions, a CPU therefore runs the update as a loop of one iteration.
     """
-    if jax.__version_info__ >= (0, 11, 1):
+    if not _IS_OLD_XLA:
         return update(state)
     update = jax.jit(update)  # so that the two schedules share one trace
 

@@ -146,12 +146,20 @@ def report_worst(*faults: Array | RowFaults, preposition: str = "in row") -> Rep
         offset = jax.core.min_dim(places_before, _LAST_PLACE)  # The sizes may be symbolic.
         countdown = jnp.maximum(_LAST_PLACE - offset - places.clip(0, _LAST_PLACE), 0)
         packed = jnp.where(codes != 0, (codes << _PLACE_BITS) | countdown, 0).astype(np.int32)
-        # Positive floats are ordered as their bits are, and XLA on a CPU finds the maximum of
-        # floats far faster than that of integers. Faults from 1 to 30 give normal, finite floats.
-        maxima.append(lax.bitcast_convert_type(packed, np.float32).max(initial=0))
+        maxima.append(worst_packed(packed))
         places_before += count
-    packed = lax.bitcast_convert_type(functools.reduce(jnp.maximum, maxima), np.int32)
+    packed = functools.reduce(jnp.maximum, maxima)
     return Report(packed, tuple(part.shape for part in faults), preposition)
+
+
+def worst_packed(packed: Array) -> Array:
+    """Return the maximum of some `Report.packed` values, or 0 if there are none."""
+    if not packed.ndim:
+        return packed
+    # Positive floats are ordered as their bits are, and XLA on a CPU finds the maximum of floats
+    # far faster than that of integers. Faults from 1 to 30 give normal, finite floats.
+    worst = lax.bitcast_convert_type(packed, np.float32).max(initial=0)
+    return lax.bitcast_convert_type(worst, np.int32)
 
 
 def _places(shape: tuple[int, ...]) -> Array:

@@ -25,7 +25,7 @@ from jax.interpreters import mlir
 from jaxsample._src.backend import device_schedules
 from jaxsample._src.backend.compilation import default_promotion
 from jaxsample._src.backend.meshes import compiler_mesh
-from jaxsample._src.checks.faults import MESSAGES, Report, advice_for, describe_index, unravel
+from jaxsample._src.checks.faults import MESSAGES, Report, advice_for, describe_index, unravel, worst_packed
 from jaxsample._src.checks.ffi_error import register_failing_call
 
 T = TypeVar("T")
@@ -72,14 +72,14 @@ def _zero_or_raise(lanes: Array, call: str) -> Array:
     `lanes` holds each lane's packed report. It has one axis for each enclosing `vmap`.
     """
     shard_axes = jax.sharding.get_abstract_mesh().manual_axes
-    # As in `report_worst`, the maximum is quicker to find among floats.
-    packed = lax.bitcast_convert_type(lanes, np.float32).max(initial=0)
-    packed = lax.bitcast_convert_type(packed, np.int32)
+    packed = worst_packed(lanes)
     # All shards must raise together. One alone would leave the others waiting in a collective.
     if shard_axes:
         packed = lax.pmax(packed, shard_axes)
 
     def fail() -> Array:
+        if not lanes.ndim:
+            return _raise_p.bind(packed, np.int32(0), call=call)
         numbers = lax.iota(np.int32, lanes.size).reshape(lanes.shape)
         lane = jnp.where(lanes == packed, numbers, _NO_LANE).min(initial=_NO_LANE)
         lane = lax.pmin(lane, shard_axes) if shard_axes else lane

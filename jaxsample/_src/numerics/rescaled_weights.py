@@ -71,7 +71,7 @@ class Weights:
 
     def with_values(self, values: AnyArray) -> "Weights":
         """Wrap other values as the same kind, weights or logits, with no residual."""
-        return Weights(values, is_log=self.is_log)
+        return dataclasses.replace(self, values=values, residual=None)
 
     def take(self, indices: Array) -> "Weights":
         """Return the items at `indices`, which have shape `[*batch, k]`."""
@@ -212,7 +212,7 @@ class Weights:
 
 
 # A tree reads many slices of one shape, which then share a trace.
-_traced_once_mass = jax.jit(Weights.mass)
+_traced_once_mass = jax.jit(lambda weights, row_max: weights.mass(row_max))
 
 
 @jax.jit

@@ -11,6 +11,7 @@ Each call builds the tree in O(episodes). A window then costs O(log episodes) to
 to mask.
 """
 
+import dataclasses
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from jaxsample._src.algorithms.tree_descent import WeightTree, build_tree, draw_
 from jaxsample._src.backend import tuning
 from jaxsample._src.backend.buffers import materialize
 from jaxsample._src.backend.compilation import compiled
-from jaxsample._src.backend.indexing import counters, gather_clipped, in_range
+from jaxsample._src.backend.indexing import counters, gather_clipped, in_range, padded_size
 from jaxsample._src.backend.jax_export import exportable
 from jaxsample._src.checks.enforce import Check, enforce
 from jaxsample._src.checks.faults import BAD_INDEX, Fault, Report, fault_where, report_worst
@@ -139,8 +140,7 @@ def read_episodes(
 ) -> Episodes:
     """Read the arguments that describe the episodes.
 
-    Arrays on the host are padded with empty episodes to a power of two, so that a growing list
-    compiles again only when it has doubled.
+    Arrays on the host are padded with empty episodes, so that a growing list seldom compiles again.
     """
     if weights is not None and buckets is not None:
         raise TypeError("pass weights= or buckets=, not both")
@@ -152,7 +152,7 @@ def read_episodes(
     if needs_host and not isinstance(lengths, jax.core.Tracer):
         lengths = np.asarray(lengths)
     if isinstance(lengths, np.ndarray) and not isinstance(weights, Array):
-        capacity = max(tuning.MIN_EPISODE_CAPACITY, 1 << (len(lengths) - 1).bit_length())
+        capacity = max(tuning.MIN_EPISODE_CAPACITY, padded_size(len(lengths)))
         padding = 0, capacity - len(lengths)
         lengths = np.pad(lengths, padding)
         if weights is not None:
@@ -196,20 +196,33 @@ def _sample(
     return Segments(episode, start, start + spec.window, mask), report
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _StepCounts(Weights):
+    """The default weights: how many steps `draw_windows` can choose in each episode.
+
+    `values` holds the lengths. Converting them as they are read saves a pass over them.
+    """
+
+    min_length: int = dataclasses.field(default=1, metadata={"static": True})
+
+    def mass(self, row_max: Array) -> Array:
+        """A bad length gives -inf. The total then reveals it, so no separate check is needed."""
+        counts = jnp.maximum(self.values - (self.min_length - 1), 0).astype(np.float32)
+        return jnp.where(in_range(self.values, _MAX_LENGTH), counts, -np.inf)
+
+
 def weigh_episodes(episodes: Episodes, spec: WindowSpec) -> tuple[WeightTree, Report]:
     """Return a tree of the episodes' weights, and a report of any bad length or weight."""
     lengths, weights, buckets = lax.stop_gradient(episodes)
-    # The default weight is the number of steps that `draw_windows` can choose in an episode.
-    step_counts = jnp.maximum(lengths - (spec.min_length - 1), 0)
-    # A bad length gets a negative weight, whose mass is -inf. The total then reveals it, so no
-    # separate reduction over the lengths is needed.
-    tree = build_tree(Weights(jnp.where(in_range(lengths, _MAX_LENGTH), step_counts, -1)))
+    tree = build_tree(_StepCounts(lengths, min_length=spec.min_length))
     faults = [fault_where(tree.total < 0, Fault.LENGTH_RANGE)]
     if weights is not None:
         tree = build_tree(Weights(_zero_short_episodes(jnp, weights.values, lengths, spec)))
     elif buckets is not None:
         bucket_tree = build_tree(buckets)
         bucket_masses = buckets.mass(bucket_tree.row_max)
+        step_counts = tree.weights.mass(tree.row_max).clip(min=0)
         tree = build_tree(Weights(_weights_from_buckets(lengths, bucket_masses, spec, step_counts)))
         faults.append(bucket_tree.faults())
     return tree, report_worst(fault_where(tree.total == 0, Fault.NO_WINDOW, tree.faults()), *faults)
@@ -230,7 +243,7 @@ def _weights_from_buckets(
     drawable_counts = jax.ops.segment_sum(drawable.astype(np.int32), groups, buckets.size)
     mass_per_episode = buckets / jnp.maximum(drawable_counts, 1).astype(np.float32)
     masses = jnp.where(drawable, gather_clipped(mass_per_episode, groups), 0)
-    return jnp.where(group_size > 0, masses, fallback.astype(np.float32))
+    return jnp.where(group_size > 0, masses, fallback)
 
 
 def draw_windows(

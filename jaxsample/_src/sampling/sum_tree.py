@@ -18,7 +18,7 @@ from jaxsample._src.algorithms import sum_tree_layers
 from jaxsample._src.algorithms.sum_tree_draws import draw_by_priority, priority_fault
 from jaxsample._src.algorithms.sum_tree_layers import Items, Layers, Scaled
 from jaxsample._src.backend import tuning
-from jaxsample._src.backend.buffers import in_place
+from jaxsample._src.backend.buffers import in_place, materialize
 from jaxsample._src.backend.compilation import compiled
 from jaxsample._src.backend.indexing import counters, in_range, only_where
 from jaxsample._src.backend.jax_export import exportable, planned_size
@@ -189,9 +189,7 @@ class SumTree:
 @compiled("alpha")
 def _build(weights: Scaled, alpha: float) -> tuple[SumTree, Report]:
     items, faults = sum_tree_layers.as_items(weights, alpha)
-    tree = SumTree(
-        sum_tree_layers.build(items), size=len(faults), alpha=alpha
-    )  # a code for each item
+    tree = SumTree(sum_tree_layers.build(items), size=len(items.priorities), alpha=alpha)
     return tree, report_worst(faults, preposition="at index")
 
 
@@ -204,7 +202,7 @@ def _prepare_update(
     The values in `old`, the items that are being replaced, are not used. The returned indices are
     made to depend on them, so that XLA reads the tree before it writes and need not copy it.
     """
-    items, faults = sum_tree_layers.as_items(weights, alpha)
+    items, faults = jax.tree.map(materialize, sum_tree_layers.as_items(weights, alpha))
     if jnp.broadcast_shapes(indices.shape, faults.shape) != indices.shape:
         raise ValueError(
             f"got weights of shape {faults.shape} for indices of shape {indices.shape}"
