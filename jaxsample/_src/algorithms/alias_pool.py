@@ -13,6 +13,7 @@ Building takes O(n) time, and each draw takes O(1). Unlike Walker's alias table,
 pairing of light and heavy items, so it is built in parallel from integer prefix sums.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -65,28 +66,29 @@ class AliasPool(NamedTuple):
         )
 
 
-def draw_by_pool_and_descent(
-    tree: WeightTree,
-    seed: Seed,
-    counter: tuple[Array, Array],
-    row: tuple[Array, ...],
-    height: int,
-) -> Array:
-    """Like `draw_by_descent`, but start at a node that an alias pool chooses at `height`.
+Draw = Callable[[Seed, tuple[Array, Array], tuple[Array, ...]], Array]
+"""Takes the arguments of `draw_by_descent` that follow the tree, and returns the items."""
+
+
+def pool_and_descent(tree: WeightTree, height: int) -> Draw:
+    """Build an alias pool of the nodes at `height`, for draws that descend from its choices.
 
     A higher pool is smaller and so cheaper to build, but leaves each draw further to descend. At
     height 0 the pool chooses the item itself, and at the root's height no pool is built.
     """
     if height == len(tree.levels):
-        return draw_by_descent(tree, seed, counter, row)
-    node = build_pool(tree.pruned_below(height)).draw(
-        random_words(seed, Purpose.ALIAS_POOL, *counter), row
-    )
-    return draw_from_subtrees(tree, seed, counter, row, materialize(node), height)
+        return functools.partial(draw_by_descent, tree)
+    pool = build_pool(tree.pruned_below(height))
+
+    def draw(seed: Seed, counter: tuple[Array, Array], row: tuple[Array, ...]) -> Array:
+        node = pool.draw(random_words(seed, Purpose.ALIAS_POOL, *counter), row)
+        return draw_from_subtrees(tree, seed, counter, row, materialize(node), height)
+
+    return draw
 
 
 def cheapest_pool_height(weights: Weights, draws: int) -> int:
-    """The `height` at which `draw_by_pool_and_descent` is quickest, including the pool's set-up.
+    """The `height` at which `pool_and_descent` is quickest, including the pool's set-up.
 
     `draws` counts the draws from all rows together.
     """

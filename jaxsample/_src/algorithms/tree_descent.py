@@ -163,8 +163,6 @@ def _identity(values: Array) -> Array:
     return values
 
 
-
-
 def sum_blocks(values: Array, to_mass: Callable[[Array], Array] = _identity) -> Array:
     """Sum `to_mass(values)` over each block of eight on the last axis.
 

@@ -61,3 +61,17 @@ def gather_clipped(array: Array, *indices: Array) -> Array:
     A negative index reads element 0. That saves the arithmetic of counting it from the end.
     """
     return array.at[indices].get(mode="clip", wrap_negative_indices=False)
+
+
+def read_element(vector: Array, index: Array) -> Array:
+    """Return `vector[index]` inside a scalar loop. The index is clamped to the vector.
+
+    If the loop also writes to the vector, what it keeps must be read after the write. Otherwise XLA
+    copies the vector in every iteration.
+    """
+    return lax.dynamic_index_in_dim(vector, index, keepdims=False, allow_negative_indices=False)
+
+
+def write_element(vector: Array, index: Array, value: Array) -> Array:
+    """Return `vector` with `value` at `index`, which is clamped. See `read_element`."""
+    return lax.dynamic_update_index_in_dim(vector, value, index, 0, allow_negative_indices=False)

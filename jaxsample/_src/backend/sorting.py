@@ -20,7 +20,7 @@ from jax import Array, lax
 
 from jaxsample._src.backend import device_schedules, tuning
 from jaxsample._src.backend.buffers import materialize
-from jaxsample._src.backend.indexing import gather_clipped
+from jaxsample._src.backend.indexing import MAX_ITEMS, gather_clipped, read_element, write_element
 from jaxsample._src.backend.jax_export import planned_size
 from jaxsample._src.backend.meshes import is_multi_device, varying_like
 from jaxsample._src.backend.prefix_sums import prefix_sum
@@ -72,17 +72,20 @@ def _radix_sort_rows(keys: Array) -> Array:
     A row has one part for each vector of scores. Short rows are sorted in groups, because starting
     the kernels for each row would take longer than sorting it.
     """
-    *batch_shape, parts, size = keys.shape
+    *batch_shape, parts, length = keys.shape
+    # An odd length would cost every pass two more copies. The padding has the largest key, and the
+    # sort is stable, so it stays at the end.
+    size = min(length + -length % tuning.VECTOR_MULTIPLE, MAX_ITEMS)
     row_count = math.prod(batch_shape)
     group_rows = max(min(_GROUP_ITEMS // size, planned_size(batch_shape)), 1)
     groups = (row_count + group_rows - 1) // group_rows
-    padding = (0, groups * group_rows - row_count, 0), (0, 0, 0), (0, 0, 0)
-    rows = lax.pad(keys.reshape(row_count, parts, size), np.uint32(0), padding)
+    padding = (0, groups * group_rows - row_count, 0), (0, 0, 0), (0, size - length, 0)
+    rows = lax.pad(keys.reshape(row_count, parts, length), np.uint32(2**32 - 1), padding)
     orders = lax.map(_radix_sort_group, rows.reshape(groups, group_rows, parts, size))
-    # Negative padding drops the spare rows. Unlike a slice, it accepts a symbolic count.
-    trimming = (0, row_count - groups * group_rows, 0), (0, 0, 0)
+    # Negative padding drops what was added. Unlike a slice, it accepts a symbolic count.
+    trimming = (0, row_count - groups * group_rows, 0), (0, length - size, 0)
     orders = lax.pad(orders.reshape(-1, size), np.int32(0), trimming)
-    return orders.reshape(*batch_shape, size)
+    return orders.reshape(*batch_shape, length)
 
 
 def _radix_sort_group(keys: Array) -> Array:
@@ -116,11 +119,8 @@ def _counting_sort(order: Array, digits: Array, base: int) -> Array:
     """
 
     def tally(counts: Array, digit: Array) -> tuple[Array, Array]:
-        # The output is read after the update. Reading it before would make XLA copy `counts`.
-        counts = lax.dynamic_update_index_in_dim(
-            counts, _element(counts, digit) + 1, digit, axis=0, allow_negative_indices=False
-        )
-        return counts, _element(counts, digit)
+        counts = write_element(counts, digit, read_element(counts, digit) + 1)
+        return counts, read_element(counts, digit)
 
     zeros = varying_like(jnp.zeros(base, np.int32), digits)
     # An item's rank counts from 1 among the items with its digit. They all go after the items with
@@ -133,7 +133,3 @@ def _counting_sort(order: Array, digits: Array, base: int) -> Array:
     return ranks.at[destinations].set(
         order, mode="promise_in_bounds", unique_indices=True, wrap_negative_indices=False
     )
-
-
-def _element(array: Array, index: Array) -> Array:
-    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)

@@ -85,10 +85,10 @@ GATHERED_ITEM_COST = 2
 MIN_DRAWS_FOR_REJECTION = 4096
 # Rejection wastes too many draws on repeats unless k is a small part of the n items.
 MIN_ITEMS_PER_REJECTION_DRAW = 4
-# A round of rejection makes k * (REJECTION_MARGIN + REPEATS_PER_SHARE_DRAWN * k / n) draws, so that
-# one round is usually enough.
-REJECTION_MARGIN = 1.02
-REPEATS_PER_SHARE_DRAWN = 1.5
+# Rejection makes k draws in this many batches. Fewer would waste more of the last one.
+REJECTION_BATCHES = 6
+# Setting up a round of rejection takes about as long as one draw for this many items.
+ITEMS_PER_TOLERATED_REPEAT = 64
 # A `SumTree` hands a batch to the ordinary categorical draw, which costs O(n) to set up, if the
 # batch is large enough to repay that.
 MIN_BULK_PRIORITY_DRAWS = 1024

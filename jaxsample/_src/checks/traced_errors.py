@@ -25,7 +25,14 @@ from jax.interpreters import mlir
 from jaxsample._src.backend import device_schedules
 from jaxsample._src.backend.compilation import default_promotion
 from jaxsample._src.backend.meshes import compiler_mesh
-from jaxsample._src.checks.faults import MESSAGES, Report, advice_for, describe_index, unravel, worst_packed
+from jaxsample._src.checks.faults import (
+    MESSAGES,
+    Report,
+    advice_for,
+    describe_index,
+    unravel,
+    worst_packed,
+)
 from jaxsample._src.checks.ffi_error import register_failing_call
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsample._src.algorithms.alias_pool import cheapest_pool_height, draw_by_pool_and_descent
+from jaxsample._src.algorithms.alias_pool import cheapest_pool_height, pool_and_descent
 from jaxsample._src.algorithms.tree_descent import build_tree, draw_by_descent
 from jaxsample._src.backend.compilation import compiled
 from jaxsample._src.backend.indexing import counters, gather_clipped, only_where
@@ -96,5 +96,5 @@ def _draw_successors(lanes: int, matrix: Array, rows: Array, seed: Seed) -> tupl
         return draws, trees.faults()
     tree = build_tree(Weights(matrix))
     height = cheapest_pool_height(tree.weights, count)
-    draws = draw_by_pool_and_descent(tree, seed, (counters(rows.shape), zero), (rows,), height)
+    draws = pool_and_descent(tree, height)(seed, (counters(rows.shape), zero), (rows,))
     return draws, gather_clipped(tree.faults(), rows)

@@ -68,7 +68,7 @@ class Purpose(enum.IntEnum):
     SHARD = 0x6A730012  # the key of one device's shard of a row
     TIE = 0x6A730013  # the shuffle that breaks ties in top-k
     REGROUP = 0x6A730014  # regrouping a cycle's items in balanced batches
-    ROUND = 0x6A730015  # the seed of one round of rejecting repeats
+    BATCH = 0x6A730015  # the seed of one batch of draws whose repeats are rejected
 
 
 def _rounds(product: Callable[..., tuple[Array, Array]], *key_and_counter: Array) -> Words:

@@ -4,7 +4,7 @@ import functools
 
 from jax import Array, lax
 
-from jaxsample._src.algorithms.alias_pool import cheapest_pool_height, draw_by_pool_and_descent
+from jaxsample._src.algorithms.alias_pool import cheapest_pool_height, pool_and_descent
 from jaxsample._src.algorithms.folded_descent import draw_by_folding
 from jaxsample._src.algorithms.sharded_rows import RowShard, on_each_shard
 from jaxsample._src.algorithms.tree_descent import WeightTree, build_tree
@@ -123,9 +123,7 @@ def draw_from_trees(key: Array, tree: WeightTree, shape: tuple[int, ...]) -> Arr
     seed, draw_numbers = seed_of(key), counters(shape)
     height = cheapest_pool_height(tree.weights, planned_size(shape + tree.row_max.shape))
     return map_rows(
-        lambda row_number, row: draw_by_pool_and_descent(
-            row, seed, (draw_numbers, row_number), row=(), height=height
-        ),
+        lambda row_number, row: pool_and_descent(row, height)(seed, (draw_numbers, row_number), ()),
         tree.row_max.shape,
         tree,
         out_axis=len(shape),

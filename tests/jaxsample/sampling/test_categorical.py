@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxsample as js
-from jaxsample._src.algorithms.alias_pool import draw_by_pool_and_descent
+from jaxsample._src.algorithms.alias_pool import pool_and_descent
 from jaxsample._src.algorithms.folded_descent import draw_by_folding
 from jaxsample._src.algorithms.tree_descent import build_tree
 from jaxsample._src.backend import device_schedules
@@ -48,8 +48,8 @@ def test_an_alias_pool_works_at_any_height_of_the_tree(height):
     rng = np.random.default_rng(0)
     weights = np.float32(rng.random((2, 131)) * (rng.random((2, 131)) < 0.7))
     tree, numbers = build_tree(read_weights(weights)), np.arange(200_000, dtype=np.uint32)
-    draws = jax.jit(draw_by_pool_and_descent, static_argnums=4)(
-        tree, seed_of(KEY), (numbers, np.uint32(0)), (numbers % 2,), height
+    draws = jax.jit(lambda tree, *address: pool_and_descent(tree, height)(*address))(
+        tree, seed_of(KEY), (numbers, np.uint32(0)), (numbers % 2,)
     )
     for row in 0, 1:
         assert_follows(draws[row::2], weights[row])
