@@ -18,7 +18,7 @@ MIN_BLOCK_WIDTH = 8
 MAX_GATHERED_WEIGHTS = 2**18
 
 # JAX gets about this many weights or draws in a call, so that the number of rows compiles nothing.
-TILE_SIZE = 2**21
+TILE_SIZE = 2**20
 # Rows this short have few possible lengths, and padding them would take longer than the draw.
 MAX_UNPADDED_ROW_LENGTH = 64
 

@@ -1,6 +1,7 @@
 """The basic streams: sequential, shuffled, uniform and weighted orders."""
 
-from typing import ClassVar
+import functools
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +21,12 @@ from jaxsample._src.algorithms.tree_descent import build_tree
 from jaxsample._src.backend.indexing import MAX_ITEMS, gather_clipped
 from jaxsample._src.backend.uint32_ops import as_word
 from jaxsample._src.checks.enforce import Check, enforce
+from jaxsample._src.checks.faults import Report
 from jaxsample._src.inputs.arguments import read_count, read_flag
 from jaxsample._src.inputs.weights_and_logits import read_weights
 from jaxsample._src.numerics import uint64
 from jaxsample._src.numerics.philox import Purpose, random_words, seed_of
+from jaxsample._src.numerics.rescaled_weights import Weights
 from jaxsample._src.numerics.uint64 import Wide
 from jaxsample._src.types import ArrayInput
 from jaxsample.streams._base import ORDER_VERSION, Stream
@@ -106,6 +109,7 @@ class Weighted(Stream):
     """
 
     static = ("_distinct", "_order_version")
+    _unpadded_size: Array | None = None
 
     def __init__(
         self,
@@ -126,33 +130,34 @@ class Weighted(Stream):
         self._order_version = ORDER_VERSION
         # `_distinct` is the number of draws without replacement, or 0 for draws with replacement.
         # `_source` holds the weights in the first case, and their alias pool in the second.
-        self._distinct = 0 if replace else self.length
+        stored, self._distinct = self._pad(rows, 0 if replace else self.length)
+        outcome: tuple[Any, Report]
         if replace:
-            self._source = enforce(
-                "streams.Weighted", pool_from_weights(rows, None), check, rows.locate
-            )
+            outcome = pool_from_weights(stored, self._unpadded_size)
         else:
             require_enough_items(self.length, rows.size)
             # The weights are copied, so that a later write to the caller's array has no effect.
-            rows = lax.stop_gradient(jax.tree.map(jnp.array, rows))
-            fault = report_distinct_draw(rows, self.length)
-            self._source = enforce(
-                "streams.Weighted",
-                (rows, fault),
-                check,
-                lambda f: locate_distinct_fault(rows, self.length, f),
-            )
+            stored = lax.stop_gradient(jax.tree.map(jnp.array, stored))
+            outcome = stored, report_distinct_draw(stored, self.length)
+        locate = functools.partial(locate_distinct_fault, rows, self.length)
+        self._source: Any = enforce("streams.Weighted", outcome, check, locate)
+
+    def _pad(self, row: Weights, distinct: int) -> tuple[Weights, int]:
+        """The weights and the number of distinct draws to store. `PaddedWeighted` pads both."""
+        return row, distinct
+
+    def _plan_ranking(self) -> Ranking:
+        return Ranking.plan(self._source.size, self._distinct, self._order_version > 1)
 
     def prepare(self, epoch: Array, key: Array) -> Array:
         """The epoch's key if draws are with replacement, and otherwise the epoch's whole order."""
         if not self._distinct:
             return key
-        tree = build_tree(self._source)
-        seed, shuffles_ties = seed_of(key), self._order_version > 1
-        plan = Ranking.plan(tree.weights.size, self._distinct, shuffles_ties)
-        return gumbel_top_k_indices(seed, as_word(0), tree, self._distinct, plan)[0]
+        tree, ranking = build_tree(self._source), self._plan_ranking()
+        return gumbel_top_k_indices(seed_of(key), as_word(0), tree, self._distinct, ranking)[0]
 
     def at(self, prepared: Array, position: Wide) -> Array:
         if self._distinct:
             return gather_clipped(prepared, position.low.astype(np.int32))
-        return self._source.draw(random_words(seed_of(prepared), Purpose.ALIAS_POOL, *position))
+        words = random_words(seed_of(prepared), Purpose.ALIAS_POOL, *position)
+        return self._source.draw(words, size=self._unpadded_size)

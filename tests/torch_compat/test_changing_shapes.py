@@ -96,7 +96,7 @@ def test_padded_weights_give_the_order_that_saved_states_rely_on(
 ):
     weights = some_weights(kind, size)
     plain = js.streams.Weighted(5, length, weights=weights, replace=replace)
-    padded = jax.device_get(PaddedWeighted(5, length, weights, replace))
+    padded = jax.device_get(PaddedWeighted(5, length, weights=weights, replace=replace))
     orders = [
         with_order_version(x, order_version).batch(0, length).indices for x in (plain, padded)
     ]
@@ -106,7 +106,7 @@ def test_padded_weights_give_the_order_that_saved_states_rely_on(
 def test_ties_are_broken_alike_when_the_true_sizes_are_constants():
     weights = some_weights("smooth", 70_001)
     plain = js.streams.Weighted(5, weights=weights, replace=False)
-    padded = PaddedWeighted(5, len(weights), weights, replace=False)
+    padded = PaddedWeighted(5, len(weights), weights=weights, replace=False)
     orders = [
         jax.jit(lambda key, x=x: x.prepare(0, key))(jax.random.key(0)) for x in (plain, padded)
     ]

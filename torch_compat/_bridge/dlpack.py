@@ -64,6 +64,21 @@ def call_jax(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _call_jax(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    results, device = start_jax(function, *arguments)
+
+    def convert_result(array: Array) -> torch.Tensor:
+        shared = to_torch(array, copy=False)
+        dtype = torch.int64 if array.dtype == np.int32 else shared.dtype
+        return copy_into(torch.empty(shared.shape, dtype=dtype, device=device), shared)
+
+    return jax.tree.map(convert_result, results)
+
+
+def start_jax(function: Callable[..., T], *arguments: Any) -> tuple[T, torch.device]:
+    """Begin a `call_jax`, and return JAX's own results and the torch device that they are for.
+
+    This does not wait, so the tensors must not be changed until the results have been read.
+    """
     tensors = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, torch.Tensor)]
     if any(torch.func.debug_unwrap(tensor) is not tensor for tensor in tensors):
         raise NotImplementedError(
@@ -85,13 +100,8 @@ def _call_jax(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
             return import_dlpack(_row_major(_exportable(leaf)), jax_device)
         return to_host(leaf)
 
-    def convert_result(array: Array) -> torch.Tensor:
-        shared = to_torch(array, copy=False)
-        dtype = torch.int64 if array.dtype == np.int32 else shared.dtype
-        return copy_into(torch.empty(shared.shape, dtype=dtype, device=device), shared)
-
     with on_device(jax_device):
-        return jax.tree.map(convert_result, function(*jax.tree.map(convert_argument, arguments)))
+        return function(*jax.tree.map(convert_argument, arguments)), device
 
 
 def copy_into(destination: torch.Tensor, source: torch.Tensor) -> torch.Tensor:

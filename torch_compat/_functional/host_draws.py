@@ -25,6 +25,7 @@ from jaxsample._interop import (
     Locate,
     Weights,
     locate_distinct_fault,
+    padded_size,
     read_weights_or_logits,
     require_enough_items,
 )
@@ -69,12 +70,14 @@ def draw_on_host(
     rng = np.random.Generator(np.random.SFC64(cast(np.random.SeedSequence, _SeedWords(key))))
     weights = input.cpu().contiguous()
     require_drawable_shape(weights, count if is_distinct else 1)
-    if is_distinct:
+    if weights.dtype != torch.float32:
+        weights = weights.to(torch.float64 if weights.itemsize == 8 else torch.float32)
+    if weights.numel() and not weights.amin().item() >= 0:  # some weight is negative or NaN
+        indices = None
+    elif is_distinct:
         indices = _first_arrivals(weights.double(), rng, count, allow_short)
-    else:
-        indices = _search_blocks(weights, rng, count)
-        if indices is None:
-            indices = _search(weights.double(), rng, count)
+    elif (indices := _search_blocks(weights, rng, count)) is None:
+        indices = _search(weights.double(), rng, count)
     if indices is None:
         require_valid(input, count if is_distinct and not allow_short else 1, locate)
     assert indices is not None
@@ -114,15 +117,8 @@ class _SeedWords(ISeedSequence):
         return np.array([high << 32 | low] * n_words, dtype)
 
 
-def _is_non_negative(weights: Tensor) -> bool:
-    """Whether no weight is negative or NaN."""
-    return not weights.numel() or weights.amin().item() >= 0
-
-
 def _search(weights: Tensor, rng: np.random.Generator, count: int) -> Tensor | None:
-    """Draw with replacement from float64 rows. Return None if a row is bad."""
-    if not _is_non_negative(weights):
-        return None
+    """Draw with replacement from non-negative float64 rows. Return None if a row is bad."""
     prefix_sums = weights.cumsum(-1)
     if not _are_ordinary(totals := prefix_sums.numpy()[..., -1:]):
         prefix_sums = (weights / weights.amax(-1, keepdim=True)).cumsum(-1)
@@ -149,7 +145,7 @@ def _block_width(rows: int, size: int, count: int) -> int:
     """The width of block that leaves the fewest prefix sums, or 1 if blocks would not pay."""
     width = min(math.isqrt(size // count), _MAX_BLOCK_WIDTH)
     pays = rows * size >= _tuning.MIN_ITEMS_FOR_BLOCKS and width >= _tuning.MIN_BLOCK_WIDTH
-    return width if pays else 1
+    return padded_size(width) if pays else 1  # torch sums a power of two about twice as quickly
 
 
 def _search_blocks(weights: Tensor, rng: np.random.Generator, count: int) -> Tensor | None:
@@ -161,9 +157,6 @@ def _search_blocks(weights: Tensor, rng: np.random.Generator, count: int) -> Ten
     width = _block_width(weights.numel() // size, size, count)
     if width == 1:
         return None
-    weights = weights.to(torch.float64 if weights.itemsize == 8 else torch.float32)
-    if not _is_non_negative(weights):
-        return None
     whole_blocks, rest = weights.unfold(-1, width, width), weights[..., size - size % width :]
     sums = torch.cat([whole_blocks.sum(-1), rest.sum(-1, keepdim=True)], -1)
     blocks = _search(sums.double(), rng, count)
@@ -173,9 +166,9 @@ def _search_blocks(weights: Tensor, rng: np.random.Generator, count: int) -> Ten
     starts = (blocks * width).clamp(max=size - width)
     row_starts = torch.arange(0, weights.numel(), size, device="cpu").view(*weights.shape[:-1], 1)
     windows = weights.view(-1).unfold(0, width, 1)
-    items = windows.index_select(0, (row_starts + starts).view(-1)).double()
-    items.masked_fill_(torch.arange(width, device="cpu") < (blocks * width - starts).view(-1, 1), 0)
-    within = _search(items, rng, 1)
+    items = windows.index_select(0, (row_starts + starts).view(-1))
+    items[:, : -size % width].masked_fill_((blocks == size // width).view(-1, 1), 0)
+    within = _search(items.double(), rng, 1)
     assert within is not None
     return starts + within.view(starts.shape)
 
@@ -183,9 +176,7 @@ def _search_blocks(weights: Tensor, rng: np.random.Generator, count: int) -> Ten
 def _first_arrivals(
     weights: Tensor, rng: np.random.Generator, count: int, allow_short: bool
 ) -> Tensor | None:
-    """Draw without replacement from float64 rows. Return None if a row is bad."""
-    if not _is_non_negative(weights):
-        return None
+    """Draw without replacement from non-negative float64 rows. Return None if a row is bad."""
     # The smallest float keeps the noise above zero, so that a zero weight scores exactly zero.
     noise = torch.from_numpy(rng.standard_exponential(weights.shape)).clamp_(min=2.0**-1022)
     scores, indices = (weights / noise).topk(count)

@@ -11,7 +11,7 @@ from torch import Tensor
 from jaxsample._interop import AnyArray, draw_weighted, padded_size
 from torch_compat import _tuning
 from torch_compat._bridge.dispatch import is_plain_call
-from torch_compat._bridge.dlpack import call_jax, copy_into
+from torch_compat._bridge.dlpack import copy_into, start_jax, to_host, to_torch
 from torch_compat._functional.host_draws import require_drawable_shape, require_valid
 
 
@@ -33,25 +33,29 @@ def draw_in_tiles(
     )
 
     def draw_from_tile(key: Array, tile: AnyArray) -> Array:
+        # A check would wait for the tile. A bad row's indices are out of range, and show it below.
         replace = not is_distinct
-        return draw_weighted(
-            "multinomial", key, tile, (draws,), replace, check=True, allow_short=True
-        )
+        return draw_weighted("multinomial", key, tile, (draws,), replace, check=False)
 
-    high, low = key.tolist()
-    indices = input.new_empty((*input.shape[:-1], count), dtype=torch.int64)
-    tiles = zip(rows.split(height), indices.view(-1, count).split(height), strict=True)
-    for number, (tile, tile_indices) in enumerate(tiles):
+    def start_tile(number: int) -> Array:
         tile_key = key.new_tensor([high, (low + number) % 2**32])
-        try:
-            drawn = call_jax(draw_from_tile, tile_key, _padded_tile(tile, height, width))
-        except ValueError:
-            require_valid(input, 1)  # this names the fault's place in the whole input
-            raise
+        return start_jax(draw_from_tile, tile_key, _padded_tile(tiles[number], height, width))[0]
+
+    (high, low), tiles = key.tolist(), rows.split(height)
+    indices = input.new_empty((*input.shape[:-1], count), dtype=torch.int64)
+    upcoming = start_tile(0)
+    for number, tile_indices in enumerate(indices.view(-1, count).split(height)):
+        current = upcoming
+        if number + 1 < len(tiles):  # JAX then has work while this tile's result is copied
+            upcoming = start_tile(number + 1)
+        drawn = to_torch(current, copy=False)
         # JAX puts draws with replacement on the first axis, and torch puts them on the last.
-        copy_into(tile_indices, (drawn if is_distinct else drawn.T)[: len(tile), :count])
-    if is_distinct and not allow_short and (indices[..., -1] >= size).any():
-        require_valid(input, count)
+        copy_into(tile_indices, (drawn if is_distinct else drawn.T)[: len(tile_indices), :count])
+    needed = count if is_distinct and not allow_short else 1
+    is_complete = to_host(indices[..., needed - 1]).max(initial=0) < size
+    if not is_complete:
+        require_valid(input, needed)
+    assert is_complete
     return indices
 
 

@@ -51,7 +51,9 @@ class Reader:
     def _stream(self) -> Stream:
         """The stream on the private CPU device. It is made lazily, as `positions` needs no JAX."""
         with on_private_cpu():
-            return jax.device_put(with_series_seed(self._host_stream, self._series))
+            stream = with_series_seed(self._host_stream, self._series)
+            # Passing a scalar to every call is quicker than putting it on the device once.
+            return jax.tree.map(lambda x: jax.device_put(x) if np.ndim(x) else x, stream)
 
     def positions(self, first: int, count: int) -> np.ndarray:
         """Return `count` positions from `first` on, wrapping round at the end of the epoch."""

@@ -88,7 +88,9 @@ class WeightedRandomSampler(BuiltInSampler[int], data.WeightedRandomSampler):
         stream_weights = as_given if is_lossless else weights
         with as_sampling_errors():
             stream = build_on_host(
-                lambda: PaddedWeighted(PLACEHOLDER_SEED, length, stream_weights, replace)
+                lambda: PaddedWeighted(
+                    PLACEHOLDER_SEED, length, weights=stream_weights, replace=replace
+                )
             )
         fields = {"replacement": replace, "size": len(weights), "weights": weights}
         self._cached_order = Order(stream, sampler="WeightedRandomSampler", **fields)

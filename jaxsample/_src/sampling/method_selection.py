@@ -3,7 +3,6 @@
 import functools
 import math
 
-import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsample._src.algorithms.gumbel_top_k import (
@@ -18,7 +17,7 @@ from jaxsample._src.backend.compilation import compiled
 from jaxsample._src.backend.meshes import last_axis_name
 from jaxsample._src.backend.vmap_rules import map_rows
 from jaxsample._src.checks.enforce import Check, enforce
-from jaxsample._src.checks.faults import Fault, Report, report_worst
+from jaxsample._src.checks.faults import Report, report_worst
 from jaxsample._src.inputs.weights_and_logits import read_weights
 from jaxsample._src.numerics.philox import seed_of
 from jaxsample._src.numerics.rescaled_weights import Weights
@@ -39,13 +38,11 @@ def draw_weighted(
     shape: tuple[int, ...],
     replace: bool,
     check: Check,
-    allow_short: bool = False,
 ) -> Array:
     """Draw indices from `[*batch, n]` weights, for the public function `name`.
 
     The result is `[*batch, *shape]` if `must_avoid_repeats`, and otherwise `[*shape, *batch]`.
-    With `allow_short`, a row needs only one non-zero weight, and the slots that it cannot fill hold
-    `BAD_INDEX`. That option is ignored if the items are split over devices.
+    Without the check, the slots that a row cannot fill hold `BAD_INDEX`.
     """
     count = math.prod(shape)
     if not must_avoid_repeats(count, replace):
@@ -57,14 +54,12 @@ def draw_weighted(
         # The items are split over devices, which `_draw_distinct` does not handle.
         subset = without_replacement(key, count, weights=weights, check=check)
         return subset.values.reshape(rows.batch_shape + shape)
-    outcome = _draw_distinct(key, rows, shape, allow_short)
+    outcome = _draw_distinct(key, rows, shape)
     return enforce(name, outcome, check, functools.partial(locate_distinct_fault, rows, count))
 
 
-@compiled("shape", "allow_short")
-def _draw_distinct(
-    key: Array, weights: Weights, shape: tuple[int, ...], allow_short: bool
-) -> tuple[Array, Report]:
+@compiled("shape")
+def _draw_distinct(key: Array, weights: Weights, shape: tuple[int, ...]) -> tuple[Array, Report]:
     """Draw `[*batch, *shape]` indices without replacement, in the order in which they were drawn.
 
     Gumbel top-k works for any row. For many draws that take a small part of the items, a platform
@@ -86,6 +81,4 @@ def _draw_distinct(
         )
 
     indices, faults = map_rows(draw_row, weights.batch_shape, lax.stop_gradient(weights))
-    if allow_short:
-        faults = jnp.where(faults == Fault.TOO_FEW, 0, faults)
     return indices.reshape(weights.batch_shape + shape), report_worst(faults)

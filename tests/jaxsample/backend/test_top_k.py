@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxsample._src.backend.sorting import argsort_descending
+from jaxsample._src.backend.sorting import argsort_descending, argsort_keys
 from jaxsample._src.backend.top_k import top_k
 
 
@@ -30,6 +30,11 @@ def test_rows_that_are_sorted_together_stay_apart(shape):
     coarse = coarse.round() + 0.5
     order = jax.vmap(jax.vmap(argsort_descending))(coarse, fine)
     np.testing.assert_array_equal(order, np.lexsort((-fine, -coarse)))
+
+
+def test_the_largest_key_sorts_before_the_padding():
+    keys = np.random.default_rng(0).choice(np.uint32([0, 7, 2**32 - 1]), (1, 301))
+    np.testing.assert_array_equal(jax.jit(argsort_keys)(keys), np.argsort(keys[0], stable=True))
 
 
 @pytest.mark.parametrize("size", [50, 3000, 40_000])

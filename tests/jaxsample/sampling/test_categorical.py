@@ -97,6 +97,13 @@ def test_memory_is_not_draws_times_categories():
     assert draw.lower(jnp.zeros(10**5)).compile().memory_analysis().temp_size_in_bytes < 10**7
 
 
+def test_a_descent_does_not_store_the_children_that_it_reads():
+    count = 2**20
+    draw = jax.jit(lambda weights: js.categorical(KEY, weights=weights, sample_shape=count))
+    program = draw.lower(jax.ShapeDtypeStruct((8 * count,), np.float32)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < count * 8 * 4  # eight floats a draw
+
+
 @pytest.mark.parametrize("sample_shape", [(), (0,), (3, 2), (5000,)])
 @pytest.mark.parametrize("batch", [(), (0,), (2, 4)])
 @pytest.mark.sweep

@@ -90,6 +90,17 @@ def test_the_order_holds_across_rounds_of_rejection(gap):
 
 
 @pytest.mark.long
+def test_a_large_draw_may_take_every_drawable_item():
+    # The first item is drawn more often in one batch than a byte can count.
+    weights = np.zeros(2**14 + 11, np.float32)
+    weights[: 4 * 4097 : 4] = np.arange(1, 4098) ** -2.0
+    draws = distinct(weights, 4097, 5)
+    assert (np.sort(draws) == np.flatnonzero(weights)).all()
+    with pytest.raises(ValueError, match="4097 are drawable"):
+        js.choice(KEY, len(weights), 4098, False, weights)
+
+
+@pytest.mark.long
 def test_each_row_of_a_large_draw_takes_its_own_number_of_rounds():
     flat = np.ones(2**14, np.float32)
     steep, bad = np.float32(np.arange(1, 2**14 + 1) ** -3.0), np.r_[flat[1:], np.float32(-1)]
