@@ -1,6 +1,7 @@
 """The work on which speed is promised. Names give nominal sizes, and each run draws its own."""
 
 import collections
+import warnings
 from functools import partial
 
 import jax
@@ -211,6 +212,7 @@ def exhaust(iterable):
 
 
 def samplers(sizes):
+    warnings.filterwarnings("ignore", "this sampler keeps starting")  # one epoch is timed again
     size = sizes.near(MILLION)
     items, weights = range(size), torch.tensor(random_weights(size))
     for name, make in {

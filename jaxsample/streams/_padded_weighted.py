@@ -27,9 +27,9 @@ class PaddedWeighted(Weighted):
         self._unpadded_size = jnp.int32(row.size)
         if distinct:
             self._ranking = Ranking.plan(row.size, distinct)
-            # Ranking by blocks takes time in proportion to the draws, so they are padded little.
-            ranks_all = not self._ranking.height and capacity <= tuning.MAX_WHOLLY_RANKED_LENGTH
-            distinct = capacity if ranks_all else padded_size(distinct)
+            distinct = padded_size(distinct)
+            if capacity <= tuning.MAX_CHEAPLY_RANKED_LENGTH:
+                distinct = max(distinct, self._ranking.most_draws(capacity))
         padded = jax.tree.map(lambda values: np.pad(values, (0, capacity - row.size)), row)
         padded.values[row.size :] = row.zero
         return padded, distinct

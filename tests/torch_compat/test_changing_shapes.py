@@ -54,6 +54,16 @@ def test_a_sampler_compiles_once_for_all_small_sizes(replacement):
     assert not events
 
 
+def test_a_small_share_of_a_shrinking_pool_compiles_once():
+    def draw(size):
+        return list(tc.WeightedRandomSampler(torch.rand(size), size // 50, replacement=False))
+
+    draw(30_000)
+    with compilations() as events:
+        assert [len(set(draw(size))) for size in (20_000, 5_000, 1_000)] == [400, 100, 20]
+    assert not events
+
+
 def test_a_bad_state_among_many_is_named_by_its_own_position():
     states = torch.zeros(3, 7001, dtype=torch.int64)
     states[2, 7000] = 37
@@ -82,6 +92,8 @@ def some_weights(kind, size):
         (1, 1, False, "integers", 2),
         (4095, 4095, False, "smooth", 2),
         (30_011, 4000, False, "smooth", 2),
+        (70_001, 900, False, "smooth", 2),
+        (200_003, 2, False, "smooth", 2),
         (70_001, 37, False, "smooth", 2),
         (70_001, 4095, False, "integers", 2),
         (70_001, 9001, False, "steep", 2),

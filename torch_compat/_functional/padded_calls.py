@@ -33,7 +33,7 @@ def draw_in_tiles(
     )
 
     def draw_from_tile(key: Array, tile: AnyArray) -> Array:
-        # A check would wait for the tile. A bad row's indices are out of range, and show it below.
+        # A check would wait for the tile. Instead, the indices are tested after the last tile.
         replace = not is_distinct
         return draw_weighted("multinomial", key, tile, (draws,), replace, check=False)
 
@@ -51,6 +51,7 @@ def draw_in_tiles(
         drawn = to_torch(current, copy=False)
         # JAX puts draws with replacement on the first axis, and torch puts them on the last.
         copy_into(tile_indices, (drawn if is_distinct else drawn.T)[: len(tile_indices), :count])
+    # A row that is bad, or has too few non-zero weights, gives an index that is out of range.
     needed = count if is_distinct and not allow_short else 1
     is_complete = to_host(indices[..., needed - 1]).max(initial=0) < size
     if not is_complete:

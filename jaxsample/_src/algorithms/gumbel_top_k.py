@@ -94,6 +94,12 @@ class Ranking:
         shuffles_ties = may_shuffle_ties and k >= _MIN_K_FOR_RANDOM_TIES
         return cls(size, k, level_size(size, height), shuffles_ties, height)
 
+    def most_draws(self, size: int) -> int:
+        """An upper bound on the k for which `plan` chooses this height, in a row of this size."""
+        # One level lower, there are 8 times as many blocks to rank, and an eighth of the items to
+        # gather. Equating the two costs in `_cheapest_block_height` gives this k.
+        return min(size, size * FANOUT // (tuning.GATHERED_ITEM_COST * FANOUT ** (2 * self.height)))
+
 
 class TopScores(NamedTuple):
     """The items with the highest Gumbel scores, from the highest down."""

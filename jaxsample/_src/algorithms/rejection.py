@@ -27,7 +27,7 @@ from jaxsample._src.backend import tuning
 from jaxsample._src.backend.buffers import materialize
 from jaxsample._src.backend.compilation import default_promotion
 from jaxsample._src.backend.indexing import MAX_ITEMS, counters, read_element, write_element
-from jaxsample._src.backend.meshes import tree_varying_like
+from jaxsample._src.backend.meshes import is_multi_device, tree_varying_like
 from jaxsample._src.checks.faults import BAD_INDEX, Fault, fault_where
 from jaxsample._src.numerics.philox import Purpose, Seed, derive_seed
 from jaxsample._src.numerics.rescaled_weights import Weights
@@ -53,7 +53,6 @@ class _Progress(NamedTuple):
 def reject_repeats(seed: Seed, row_number: Array, row: Weights, k: int) -> tuple[Array, Array]:
     """Like `gumbel_top_k_indices`, for one row of weights. It does not take logits."""
 
-    @jax.custom_batching.sequential_vmap  # a plain `vmap` would ruin the scalar loop
     def draw_row(seed: Seed, row_number: Array, row: Weights) -> tuple[Array, Array]:
         state = _draw_in_rounds(seed, row_number, row, k)
         distinct, items, _ = state.found
@@ -61,7 +60,11 @@ def reject_repeats(seed: Seed, row_number: Array, row: Weights, k: int) -> tuple
         fault = jnp.where(distinct == 0, state.fault, fault_where(distinct < k, Fault.TOO_FEW))
         return jnp.where(lax.iota(np.int32, k) < distinct, items[:k], BAD_INDEX), fault
 
-    return draw_row(seed, row_number, row)
+    # A plain `vmap` turns each step of the scalar loop into several kernels, so the lanes run one
+    # at a time. On a mesh that would copy every row to every device, which is worse.
+    is_on_mesh = is_multi_device((seed, row))
+    draw = draw_row if is_on_mesh else jax.custom_batching.sequential_vmap(draw_row)
+    return draw(seed, row_number, row)
 
 
 @default_promotion()
@@ -112,5 +115,5 @@ def _keep_if_new(found: _Found, item: Array) -> tuple[_Found, None]:
     distinct, items, times_drawn = found
     times = jnp.minimum(read_element(times_drawn, item) + 1, 2)
     times_drawn = write_element(times_drawn, item, times)
-    is_new = read_element(times_drawn, item) == 1
+    is_new = read_element(times_drawn, item) == 1  # read again, as `read_element` explains
     return _Found(distinct + is_new, write_element(items, distinct, item), times_drawn), None

@@ -66,8 +66,8 @@ def gather_clipped(array: Array, *indices: Array) -> Array:
 def read_element(vector: Array, index: Array) -> Array:
     """Return `vector[index]` inside a scalar loop. The index is clamped to the vector.
 
-    If the loop also writes to the vector, what it keeps must be read after the write. Otherwise XLA
-    copies the vector in every iteration.
+    If the loop also writes to the vector, a value that is read before the write may be used only
+    to compute that write. Any other use makes XLA copy the vector in every iteration.
     """
     return lax.dynamic_index_in_dim(vector, index, keepdims=False, allow_negative_indices=False)
 

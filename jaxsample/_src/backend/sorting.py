@@ -73,8 +73,8 @@ def _radix_sort_rows(keys: Array) -> Array:
     the kernels for each row would take longer than sorting it.
     """
     *batch_shape, parts, length = keys.shape
-    # An odd length would cost every pass two more copies. The padding has the largest key, and the
-    # sort is stable, so it stays at the end.
+    # Rows are padded once to a length that vectorises, which saves `materialize` two copies in each
+    # pass. The padding has the largest key and the sort is stable, so the padding stays last.
     size = min(length + -length % tuning.VECTOR_MULTIPLE, MAX_ITEMS)
     row_count = math.prod(batch_shape)
     group_rows = max(min(_GROUP_ITEMS // size, planned_size(batch_shape)), 1)

@@ -115,17 +115,16 @@ MAX_DOUBLED_SIZE = 2**22
 # A loader's weights are padded to the first of these lengths that holds them. They are few because
 # each takes a second or two to compile. Even so, the padding takes no longer than torch's own pass.
 WEIGHTS_CAPACITIES = 2**15, 2**18, 2**20
-# Up to this length, a loader that ranks single items rather than blocks puts all of them in order.
-# A new `num_samples` then compiles nothing.
-MAX_WHOLLY_RANKED_LENGTH = 2**18
+# Up to this length, a loader without replacement ranks as many items as its method would ever be
+# chosen for. A new `num_samples` then compiles only if it needs another method.
+MAX_CHEAPLY_RANKED_LENGTH = 2**18
 # The library keeps at most this many compiled programs. Each holds up to 10 MB and 200 of the
 # process's memory maps, and Linux allows 65,530 of those.
 MAX_KEPT_PROGRAMS = 200
 # Up to this many shuffled positions, an eager call passes the number of items as data, so that a
 # new number compiles nothing. For more, code that is compiled for one size repays its compilation.
 MAX_POSITIONS_WITH_TRACED_SIZE = 4096
-# A list of episodes is padded to a power of two, and to at least this length, so that a growing
-# list seldom needs a new compilation.
+# A list of episodes is padded to at least this length, so that a short one compiles only once.
 MIN_EPISODE_CAPACITY = 2**12
 # A batch axis that is symbolic, for `jax.export`, gets the method that suits this size.
 TYPICAL_BATCH_SIZE = 256

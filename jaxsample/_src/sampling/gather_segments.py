@@ -15,7 +15,7 @@ from jaxsample._src.backend.prefix_sums import prefix_sum
 from jaxsample._src.checks.enforce import Check, enforce
 from jaxsample._src.checks.faults import Fault, Report, fault_where, report_worst
 from jaxsample._src.inputs.arrays import read_data_tree, read_indices
-from jaxsample._src.sampling.segments import Segments
+from jaxsample._src.sampling.segments import Segments, pad_episodes, require_one_weight_each
 from jaxsample._src.types import ArrayInput
 
 
@@ -45,24 +45,36 @@ def gather_segments(
             if dtype.kind in "biu" and np.array(fill).astype(dtype) != fill:
                 raise ValueError(f"fill={fill} does not fit data of type {dtype}")
     lengths = read_indices(lengths, "lengths")
+    require_one_weight_each(lengths, None)
     if starts is not None:
         starts = read_indices(starts, "starts")
         if starts.shape != lengths.shape:
             raise ValueError(f"starts must have shape {lengths.shape}, got {starts.shape}")
         if len(sizes := {leaf.shape[0] for leaf in jax.tree.leaves(data)}) > 1:
             raise ValueError(f"the arrays of a ring must be equally long, got lengths {sizes}")
-    return enforce("gather_segments", _gather(data, lengths, starts, segments, fill), check)
+    episode_count = lengths.size
+    # Arrays on the host are padded, as in `sample_segments`, so a growing list seldom compiles.
+    lengths, starts = jax.tree.map(
+        lambda x: pad_episodes(x) if isinstance(x, np.ndarray) else x, (lengths, starts)
+    )
+    outcome = _gather(data, lengths, starts, episode_count, segments, fill)
+    return enforce("gather_segments", outcome, check)
 
 
 @compiled()
 def _gather(
-    data: Any, lengths: Array, starts: Array | None, segments: Segments, fill: ArrayLike
+    data: Any,
+    lengths: Array,
+    starts: Array | None,
+    episode_count: Array,
+    segments: Segments,
+    fill: ArrayLike,
 ) -> tuple[Any, Report]:
     """Cut the windows from `data`, and report whether the arguments contradict each other."""
     capacity = functools.reduce(jax.core.min_dim, (leaf.shape[0] for leaf in jax.tree.leaves(data)))
     offsets = segments.start[:, None] + lax.iota(np.int32, segments.mask.shape[-1])
     length = gather_clipped(lengths, segments.episode)[:, None]
-    mismatches = [~in_range(segments.episode, lengths.size), segments.mask & (offsets >= length)]
+    mismatches = [~in_range(segments.episode, episode_count), segments.mask & (offsets >= length)]
     if starts is None:
         ends = prefix_sum(lengths)
         steps = gather_clipped(ends - lengths, segments.episode)[:, None] + offsets

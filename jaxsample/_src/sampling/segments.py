@@ -152,17 +152,21 @@ def read_episodes(
     if needs_host and not isinstance(lengths, jax.core.Tracer):
         lengths = np.asarray(lengths)
     if isinstance(lengths, np.ndarray) and not isinstance(weights, Array):
-        capacity = max(tuning.MIN_EPISODE_CAPACITY, padded_size(len(lengths)))
-        padding = 0, capacity - len(lengths)
-        lengths = np.pad(lengths, padding)
+        lengths = pad_episodes(lengths)
         if weights is not None:
             # This must come before the weights are narrowed to float32. Otherwise a huge weight
             # on an episode that cannot be drawn would set the scale, and the rest could underflow.
-            weights = _zero_short_episodes(np, np.pad(weights, padding), lengths, spec)
+            weights = _zero_short_episodes(np, pad_episodes(weights), lengths, spec)
     buckets = None if buckets is None else read_array(buckets)
     if buckets is not None and buckets.ndim != 1:
         raise ValueError(f"buckets must be a vector, got shape {buckets.shape}")
     return Episodes(lengths, *(x if x is None else read_weights(x) for x in (weights, buckets)))
+
+
+def pad_episodes(values: np.ndarray) -> np.ndarray:
+    """Append zeros to a vector that has a value for each episode, up to one of a few lengths."""
+    capacity = max(tuning.MIN_EPISODE_CAPACITY, padded_size(len(values)))
+    return np.pad(values, (0, capacity - len(values)))
 
 
 def require_one_weight_each(lengths: AnyArray, weights: AnyArray | None) -> None:

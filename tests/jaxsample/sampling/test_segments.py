@@ -72,10 +72,23 @@ def test_gathering():
 
 
 def test_a_growing_list_does_not_compile_again(caplog):
-    js.sample_segments(KEY, [3], 4, 2)
+    data = np.arange(3000)
+
+    def draw_and_gather(count):
+        segments = js.sample_segments(KEY, [3] * count, 4, 2)
+        js.gather_segments(data, [3] * count, segments)
+        js.gather_segments(data, [3] * count, segments, starts=3 * np.arange(count))
+
+    draw_and_gather(1)
     with jax.log_compiles():
-        js.sample_segments(KEY, [3] * 999, 4, 2)
+        draw_and_gather(999)
     assert "Compiling" not in caplog.text
+
+
+def test_an_episode_past_the_end_of_a_list_is_an_error_even_if_its_window_is_empty():
+    segments = js.sample_segments(KEY, [0, 3], 4, 2)
+    with pytest.raises(ValueError, match="segments"):
+        js.gather_segments(np.arange(3), [3], segments._replace(mask=np.zeros((4, 2), bool)))
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,14 @@ BATCHED = {
     "chains": (lambda x: js.MarkovChain.from_matrix(MATRIX).simulate(KEY, x, 512) + x, STATES),
     "positions": (lambda x: js.permuted(KEY, 999, x), STATES),
     "keys": (jax.vmap(lambda key: js.choice(key, ROWS[1], 3, False, ROWS[0])), KEYS),
+    "many distinct": (
+        jax.vmap(lambda w: js.choice(KEY, 2**14, 2**12, False, w)),
+        np.float32(np.random.default_rng(1).pareto(1.1, (4, 2**14))),
+    ),
+    "many distinct, by key": (
+        jax.vmap(lambda key: js.choice(key, 2**14, 2**12, False, np.arange(2**14))),
+        KEYS[:4],
+    ),
     "shared weights": (jax.vmap(lambda key: js.categorical(key, weights=ROWS[0])), KEYS),
     "beams": (
         jax.vmap(
