@@ -53,7 +53,7 @@ from jaxsample._src.sampling.segments import (
     WindowSpec,
     draw_windows,
     read_episodes,
-    require_one_weight_each,
+    require_episode_vectors,
     weigh_episodes,
 )
 from jaxsample._src.sampling.sum_tree import SumTree, apply_update
@@ -160,9 +160,9 @@ __all__ = [
     "read_where",
     "require_aligned",
     "require_enough_items",
+    "require_episode_vectors",
     "require_item_indices",
     "require_matrix_shape",
-    "require_one_weight_each",
     "rule_for_weights",
     "sample_mask",
     "seed_as_integer",

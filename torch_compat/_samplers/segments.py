@@ -15,7 +15,7 @@ from jaxsample._interop import (
     WindowSpec,
     read_array,
     read_episodes,
-    require_one_weight_each,
+    require_episode_vectors,
     windows_kernel,
 )
 from torch_compat._bridge.dlpack import to_host
@@ -122,7 +122,7 @@ class _SegmentOrder(Order):
             _snapshot(x()) if callable(x) else x for x in (self._lengths, self._weights)
         )
         own = slice(shard.rank, None, shard.replicas) if self._own_episodes else slice(None)
-        require_one_weight_each(lengths, weights)
+        require_episode_vectors(lengths, weights)
         lengths = lengths[own]
         weights = None if weights is None else weights[own]
         episodes = read_episodes(lengths, weights, self._buckets, self._spec)

@@ -36,7 +36,7 @@ from jaxsample._src.numerics.rescaled_weights import Weights
 class _Found(NamedTuple):
     """The distinct items that have been drawn so far."""
 
-    distinct: Array
+    distinct: Array  # how many there are
     items: Array  # [k + 1], in order; the slot after them may hold a repeat
     times_drawn: Array  # [n], counted only up to 2
 

@@ -113,7 +113,7 @@ MAX_COMPARED_TARGETS = 8
 # Past this size, padding an array to a power of two would waste too much memory.
 MAX_DOUBLED_SIZE = 2**22
 # A loader's weights are padded to the first of these lengths that holds them. They are few because
-# each takes a second or two to compile. Even so, the padding takes no longer than torch's own pass.
+# each takes a second or two to compile, whereas the padding costs a few milliseconds a pass.
 WEIGHTS_CAPACITIES = 2**15, 2**18, 2**20
 # Up to this length, a loader without replacement ranks as many items as its method would ever be
 # chosen for. A new `num_samples` then compiles only if it needs another method.

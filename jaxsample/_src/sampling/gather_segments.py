@@ -15,7 +15,7 @@ from jaxsample._src.backend.prefix_sums import prefix_sum
 from jaxsample._src.checks.enforce import Check, enforce
 from jaxsample._src.checks.faults import Fault, Report, fault_where, report_worst
 from jaxsample._src.inputs.arrays import read_data_tree, read_indices
-from jaxsample._src.sampling.segments import Segments, pad_episodes, require_one_weight_each
+from jaxsample._src.sampling.segments import Segments, pad_episodes, require_episode_vectors
 from jaxsample._src.types import ArrayInput
 
 
@@ -45,7 +45,7 @@ def gather_segments(
             if dtype.kind in "biu" and np.array(fill).astype(dtype) != fill:
                 raise ValueError(f"fill={fill} does not fit data of type {dtype}")
     lengths = read_indices(lengths, "lengths")
-    require_one_weight_each(lengths, None)
+    require_episode_vectors(lengths, weights=None)
     if starts is not None:
         starts = read_indices(starts, "starts")
         if starts.shape != lengths.shape:

@@ -146,7 +146,7 @@ def read_episodes(
         raise TypeError("pass weights= or buckets=, not both")
     lengths = read_indices(lengths, "lengths")
     weights = None if weights is None else read_reals(weights, "weights")
-    require_one_weight_each(lengths, weights)
+    require_episode_vectors(lengths, weights)
     # Weights on the host are filtered by length below, and an empty array must be padded.
     needs_host = isinstance(weights, np.ndarray) or not lengths.size
     if needs_host and not isinstance(lengths, jax.core.Tracer):
@@ -169,7 +169,7 @@ def pad_episodes(values: np.ndarray) -> np.ndarray:
     return np.pad(values, (0, capacity - len(values)))
 
 
-def require_one_weight_each(lengths: AnyArray, weights: AnyArray | None) -> None:
+def require_episode_vectors(lengths: AnyArray, weights: AnyArray | None) -> None:
     """Raise unless `lengths` is a vector and `weights`, if given, has the same shape."""
     if lengths.ndim != 1:
         raise ValueError(f"lengths must be a vector, got shape {lengths.shape}")
