@@ -1,6 +1,7 @@
 """Time jaxsample beside its peers, on whichever device JAX has, and print the ratios."""
 
 import argparse
+import functools
 import platform
 import secrets
 import sys
@@ -21,7 +22,14 @@ DOCS = Path(__file__).parents[1] / "docs"
 def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help="parts of job names, or their row numbers")
-    parser.add_argument("--sweep", action="store_true", help="time the awkward inputs instead")
+    suite = functools.partial(
+        parser.add_mutually_exclusive_group().add_argument,
+        action="store_const",
+        dest="suite",
+        default="cpu",
+    )
+    suite("--sweep", const="sweep", help="time the awkward inputs instead")
+    suite("--gpu", const="gpu", help="time the GPU's jobs instead, beside peers on the same card")
     parser.add_argument("--jit", action="store_true", help="wrap our calls in jax.jit")
     parser.add_argument("--runs", type=int, default=3, metavar="N", help="the number of runs")
     parser.add_argument("--seed", type=int, help="draws the first run's sizes; random by default")
@@ -32,7 +40,7 @@ def read_options() -> argparse.Namespace:
     options = parser.parse_args()
     if options.runs < 1:
         parser.error("--runs must be at least 1")
-    is_partial = options.names or options.sweep or options.jit or options.own_vectors
+    is_partial = options.names or options.suite == "sweep" or options.jit or options.own_vectors
     if options.publish and (is_partial or options.runs < 3 or options.seed is not None):
         parser.error("--publish takes at least three runs of every job, on sizes that nobody chose")
     return options
@@ -57,10 +65,20 @@ def main() -> None:
     seeds = range(first_seed, first_seed + options.runs)
 
     def warm_runs(environment=None):
-        settings = options.names, options.sweep, options.jit
+        settings = options.names, options.suite, options.jit
         return summarise(
             [in_new_process(warm_run, seed, *settings, environment=environment) for seed in seeds]
         )
+
+    if options.suite == "gpu":
+        if not torch.cuda.is_available():
+            sys.exit("--gpu needs a CUDA device, and the CUDA builds of JAX and torch")
+        table = tables.gpu_table(warm_runs())
+        parts = {"gpu machine": describe_machine(seeds), "gpu": table}
+        print(*parts.values(), sep="\n\n")
+        if options.publish:
+            tables.publish(DOCS / "benchmarks.md", parts)
+        return
 
     warm = warm_runs()
     has_wider_vectors = torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -69,7 +87,8 @@ def main() -> None:
         if warm and has_wider_vectors and not options.own_vectors
         else []
     )
-    cold = [] if options.sweep else summarise([cold_run(seed, options.names) for seed in seeds])
+    cold_seeds = seeds if options.suite == "cpu" else []
+    cold = summarise([cold_run(seed, options.names) for seed in cold_seeds])
     if not (warm or cold):
         sys.exit(f"no job matches {' '.join(options.names)}")
 

@@ -93,7 +93,7 @@ def first_choice(count, replace, sizes, is_ours):
 
 
 def compile_replay(sizes, is_ours):
-    from benchmarks.programs import ALPHA, BinaryTree
+    from benchmarks.peers import ALPHA, BinaryTree
     from examples import prioritized_replay
 
     capacity = 2 ** round(np.log2(sizes.near(2**16)))  # the hand-written tree needs a power of two

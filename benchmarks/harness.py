@@ -12,10 +12,13 @@ import jax
 import numpy as np
 import torch
 
+import jaxsample as js
+
 Call = Callable[[], Any]
 
 ROUNDS = 3
 SECONDS_A_ROUND = 0.1
+SECONDS_A_GPU_ROUND = 0.02
 SECONDS_A_SLOW_CALL = 1.5  # a call that has had this long sits out the other rounds
 
 
@@ -54,6 +57,7 @@ class Result:
     usual: str
     row: int | None = None
     in_chart: bool = False
+    unchecked_seconds: float | None = None  # measured only on a GPU, where a check waits
 
     @property
     def fastest(self) -> str | None:
@@ -100,18 +104,22 @@ def measure(case: Case, jit: bool) -> Result:
     function = jax.jit(case.function) if jit and case.is_traceable else case.function
     calls, absent = {"ours": functools.partial(function, *case.arguments)}, {}
     first_call = seconds(calls["ours"])
+    is_on_gpu = jax.default_backend() == "gpu"
+    if is_on_gpu and case.is_traceable:
+        with js.checks(False):
+            unchecked = jax.jit(case.function).lower(*case.arguments).compile()
+        calls["unchecked"] = functools.partial(unchecked, *case.arguments)
     for name, set_up in case.peers.items():
         try:
             calls[name] = set_up()
         except ImportError as error:
             absent[name] = str(error)
-    times = medians(calls)
+    times = medians(calls, SECONDS_A_GPU_ROUND if is_on_gpu else SECONDS_A_ROUND)
     floors, usual = (case.usual_floor, case.fastest_floor), next(iter(case.peers))
-    ours = times.pop("ours")
-    peak = peak_bytes(case)
-    return Result(
-        case.name, ours, first_call, peak, times, absent, floors, usual, case.row, case.in_chart
-    )
+    ours, unchecked_seconds = times.pop("ours"), times.pop("unchecked", None)
+    peak = 0 if is_on_gpu else peak_bytes(case)  # the GPU's table has no such column
+    labels = floors, usual, case.row, case.in_chart
+    return Result(case.name, ours, first_call, peak, times, absent, *labels, unchecked_seconds)
 
 
 def planned_bytes(function: Callable[..., Any], *arguments: Any) -> int:

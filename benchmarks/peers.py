@@ -1,13 +1,17 @@
 """The calls that people use today. Each function sets one up, with inputs in its own types."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from jax import lax
 
 from benchmarks.harness import tensor
 
 KEY = jax.random.key(0)
+ALPHA = 0.6  # the exponent of priorities in `BinaryTree`
 
 
 def torch_multinomial(values, count=1, replacement=True, is_log=False):
@@ -36,6 +40,19 @@ def jax_choice(weights, count, replace=True):
     draw = jax.jit(lambda key, p: jax.random.choice(key, len(p), (count,), replace, p))
     p = jnp.asarray(weights)
     return lambda: draw(KEY, p)
+
+
+def jax_chain(matrix, states, steps):
+    @jax.jit
+    def simulate(key, logits, states):
+        def step(states, key):
+            successors = jax.random.categorical(key, logits[states])
+            return successors, successors
+
+        return jax.lax.scan(step, states, jax.random.split(key, steps))[1]
+
+    arguments = KEY, jnp.log(jnp.asarray(matrix)), jnp.asarray(states)
+    return lambda: simulate(*arguments)
 
 
 def jax_permutation(size):
@@ -72,6 +89,46 @@ def quantecon_chain(matrix, states, steps, is_built):
     return lambda: (chain if is_built else MarkovChain(matrix)).simulate_indices(
         steps + 1, states, random_state=rng
     )
+
+
+class BinaryTree(NamedTuple):
+    """Prioritized replay as it is written by hand: binary heaps of sums and of minima."""
+
+    sums: jax.Array
+    minima: jax.Array
+    max: jax.Array  # the largest priority so far
+
+    @classmethod
+    def empty(cls, size):
+        return cls(jnp.zeros(2 * size), jnp.full(2 * size, jnp.inf), jnp.float32(0))
+
+    @property
+    def size(self):
+        return len(self.sums) // 2
+
+    def update(self, indices, priorities):
+        def climb(_, state):
+            nodes, sums, minima = state
+            parents, left, right = nodes // 2, nodes & -2, nodes | 1
+            sums = sums.at[parents].set(sums[left] + sums[right])
+            return parents, sums, minima.at[parents].set(jnp.minimum(minima[left], minima[right]))
+
+        nodes = indices + self.size
+        start = nodes, *(heap.at[nodes].set(priorities**ALPHA) for heap in self[:2])
+        _, sums, minima = lax.fori_loop(0, self.size.bit_length() - 1, climb, start)
+        return BinaryTree(sums, minima, jnp.maximum(self.max, priorities.max()))
+
+    def sample(self, key, count):
+        def descend(_, state):
+            nodes, points = state
+            left = self.sums[2 * nodes]
+            return 2 * nodes + (points >= left), points - jnp.where(points >= left, left, 0)
+
+        start = jnp.ones(count, jnp.int32), jax.random.uniform(key, (count,)) * self.sums[1]
+        return lax.fori_loop(0, self.size.bit_length() - 1, descend, start)[0] - self.size
+
+    def importance_weights(self, indices, beta, over):
+        return (self.minima[1] / self.sums[indices + self.size]) ** beta
 
 
 def cpprb_replay(priorities, updates):

@@ -1,7 +1,6 @@
 """Whole programs, with our calls and in plain JAX."""
 
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,50 +8,10 @@ from blackjax.smc import resampling
 from jax import lax
 
 import jaxsample as js
+from benchmarks.peers import ALPHA, BinaryTree
 from examples import blackjax_filter, gillespie, prioritized_replay
 
 KEY = jax.random.key(0)
-ALPHA = 0.6
-
-
-class BinaryTree(NamedTuple):
-    """Prioritized replay as it is written by hand: binary heaps of sums and of minima."""
-
-    sums: jax.Array
-    minima: jax.Array
-    max: jax.Array  # the largest priority so far
-
-    @classmethod
-    def empty(cls, size):
-        return cls(jnp.zeros(2 * size), jnp.full(2 * size, jnp.inf), jnp.float32(0))
-
-    @property
-    def size(self):
-        return len(self.sums) // 2
-
-    def update(self, indices, priorities):
-        def climb(_, state):
-            nodes, sums, minima = state
-            parents, left, right = nodes // 2, nodes & -2, nodes | 1
-            sums = sums.at[parents].set(sums[left] + sums[right])
-            return parents, sums, minima.at[parents].set(jnp.minimum(minima[left], minima[right]))
-
-        nodes = indices + self.size
-        start = nodes, *(heap.at[nodes].set(priorities**ALPHA) for heap in self[:2])
-        _, sums, minima = lax.fori_loop(0, self.size.bit_length() - 1, climb, start)
-        return BinaryTree(sums, minima, jnp.maximum(self.max, priorities.max()))
-
-    def sample(self, key, count):
-        def descend(_, state):
-            nodes, points = state
-            left = self.sums[2 * nodes]
-            return 2 * nodes + (points >= left), points - jnp.where(points >= left, left, 0)
-
-        start = jnp.ones(count, jnp.int32), jax.random.uniform(key, (count,)) * self.sums[1]
-        return lax.fori_loop(0, self.size.bit_length() - 1, descend, start)[0] - self.size
-
-    def importance_weights(self, indices, beta, over):
-        return (self.minima[1] / self.sums[indices + self.size]) ** beta
 
 
 def birth_and_death(runs):

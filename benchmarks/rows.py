@@ -12,7 +12,7 @@ from torch.utils import data
 
 import jaxsample as js
 import torch_compat as tc
-from benchmarks import peers, programs
+from benchmarks import peers
 from benchmarks.harness import Case, tensor, torch_device
 from benchmarks.peers import KEY
 
@@ -358,6 +358,8 @@ def overheads():
 
 def whole_programs():
     """Some of the examples, beside the same programs in plain JAX."""
+    from benchmarks import programs  # it needs packages that the GPU's jobs do not
+
     for name, (make, program_sizes) in programs.PROGRAMS.items():
         for size in program_sizes:
             ours, *others = make(size)

@@ -77,13 +77,14 @@ def summarise(runs: list[list[Result]]) -> list[Summary]:
     return [Summary(list(results)) for results in zip(*runs, strict=True)]
 
 
-def warm_run(seed: int, wanted: list[str], is_sweep: bool, jit: bool) -> list[Result]:
+def warm_run(seed: int, wanted: list[str], suite: str, jit: bool) -> list[Result]:
     # Importing the cases starts JAX's backend, which on a GPU reserves most of its memory.
     # A process that only waits for its runs must not do that.
-    from benchmarks import rows, sweep
+    from benchmarks import gpu_rows, rows, sweep
 
     results = []
-    for case in sweep.cases() if is_sweep else rows.cases(Sizes(seed)):
+    sized = gpu_rows if suite == "gpu" else rows
+    for case in sweep.cases() if suite == "sweep" else sized.cases(Sizes(seed)):
         if is_chosen(case, wanted):
             results.append(measure(case, jit))
             speed_up = results[-1].ratios()[1] or float("nan")

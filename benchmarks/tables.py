@@ -54,6 +54,26 @@ def warm_table(summaries: list[Summary], with_256_bits: list[Summary]) -> str:
     )
 
 
+def gpu_table(summaries: list[Summary]) -> str:
+    def unchecked_speed_ups(summary):
+        runs = (run for run in summary.runs if run.unchecked_seconds)
+        return [min(run.peers.values()) / run.unchecked_seconds for run in runs]
+
+    return markdown(
+        [
+            {
+                "Job": summary.case.name,
+                "jaxsample, ms": f"{summary.median('seconds') * 1e3:.3g}",
+                "Fastest alternative": summary.fastest or "-",
+                "Speed-up": with_range(summary.speed_ups()),
+                "Under `jit`, unchecked": with_range(unchecked_speed_ups(summary)),
+                "First call, s": f"{summary.median('first_call'):.1f}",
+            }
+            for summary in summaries
+        ]
+    )
+
+
 def cold_table(summaries: list[Summary]) -> str:
     return markdown(
         [

@@ -19,6 +19,7 @@ from torch_compat._bridge.runtime import import_dlpack, on_device, private_devic
 T = TypeVar("T")
 
 _CPU = torch.device("cpu")
+_GPU_ALIGNMENT = 16  # bytes; a row of a matrix may be contiguous and still not aligned
 _NUMPY_DTYPES = torch.float32, torch.float64, torch.int64  # the common ones that NumPy also has
 
 
@@ -36,7 +37,8 @@ def to_jax(tensor: torch.Tensor, *, copy: bool = True) -> Array:
     exported = _row_major(_narrow_losslessly(_exportable(tensor)))
     if copy and exported.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr():
         exported = exported.clone()
-    return jax.dlpack.from_dlpack(exported)
+    with torch.cuda.device_of(exported):  # torch exports only from its current GPU
+        return jax.dlpack.from_dlpack(exported)
 
 
 def to_torch(array: Array, *, copy: bool = True) -> torch.Tensor:
@@ -84,7 +86,7 @@ def start_jax(function: Callable[..., T], *arguments: Any) -> tuple[T, torch.dev
         raise NotImplementedError(
             "torch.func does not apply here: use batch axes and torch.autograd"
         )
-    device = tensors[-1].device if tensors else _CPU
+    device = device_of(tensors)
     jax_device = private_device(device.index if device.type == "cuda" else None)
     jax_has_device = device.type == "cpu" or jax_device.platform != "cpu"
 
@@ -97,7 +99,8 @@ def start_jax(function: Callable[..., T], *arguments: Any) -> tuple[T, torch.dev
             and leaf.device == device
             and leaf.itemsize < 8
         ):
-            return import_dlpack(_row_major(_exportable(leaf)), jax_device)
+            with torch.cuda.device_of(leaf):  # torch exports only from its current GPU
+                return import_dlpack(_row_major(_exportable(leaf)), jax_device)
         return to_host(leaf)
 
     with on_device(jax_device):
@@ -116,13 +119,23 @@ def copy_into(destination: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return destination.copy_(source)
 
 
-def draw_key(generator: torch.Generator | None) -> torch.Tensor:
-    """A raw JAX key, as two uint32 words on the CPU.
+def draw_key(generator: torch.Generator | None, device: torch.device = _CPU) -> torch.Tensor:
+    """A raw JAX key, as two uint32 words on the CPU, for a draw from input that is on `device`.
 
-    torch draws them, so its seeds and the `randomness` option of `torch.vmap` apply.
+    torch draws them, so its seeds and the `randomness` option of `torch.vmap` apply. As in torch's
+    own functions, the default generator for CUDA input is that of its GPU.
     """
-    device = _CPU if generator is None else generator.device
-    return torch.randint(2**32, (2,), generator=generator, device=device).to(_CPU, torch.uint32)
+    if generator is not None:
+        device = generator.device
+    elif device.type != "cuda":
+        device = _CPU
+    return torch.randint(2**32, (2,), generator=generator, device=device).cpu().to(torch.uint32)
+
+
+def device_of(*values: Any) -> torch.device:
+    """The device of the last tensor in these pytrees, or the CPU if they hold none."""
+    tensors = (leaf for leaf in jax.tree.leaves(values)[::-1] if isinstance(leaf, torch.Tensor))
+    return next((tensor.device for tensor in tensors), _CPU)
 
 
 def as_tensor(values: ArrayInput) -> torch.Tensor:
@@ -205,12 +218,16 @@ def _exportable(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _row_major(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor with row-major strides on every axis.
+    """The tensor with row-major strides on every axis, at an address that XLA accepts.
 
     `contiguous` alone leaves any stride on an axis of size 1. JAX would read that stride as another
     layout, which compiled functions refuse.
     """
-    return tensor.contiguous().view(-1).view(tensor.shape)
+    row_major = tensor.contiguous().view(-1).view(tensor.shape)
+    # On a CPU, JAX itself copies an array that is misaligned. On a GPU it would fail.
+    return (
+        row_major.clone() if tensor.is_cuda and row_major.data_ptr() % _GPU_ALIGNMENT else row_major
+    )
 
 
 _NARROW_DTYPES = {

@@ -143,7 +143,7 @@ class MarkovChain:
             return chain.step(key, states, actions, where=where)
 
         per_chain = (x if x is None else as_tensor(x) for x in (actions, where))
-        call = functools.partial(self._call_in_jax, step, draw_key(generator))
+        call = functools.partial(self._call_in_jax, step, draw_key(generator, self._device))
         return step_padded(call, as_tensor(states), *per_chain)
 
     def simulate(
@@ -160,7 +160,7 @@ class MarkovChain:
         def simulate(key: Array, states: AnyArray, actions: AnyArray | None) -> Array:
             return chain.simulate(key, states, num_steps, actions)
 
-        return self._call_in_jax(simulate, draw_key(generator), states, actions)
+        return self._call_in_jax(simulate, draw_key(generator, self._device), states, actions)
 
     def hitting_times(
         self,
@@ -177,7 +177,7 @@ class MarkovChain:
         """
         targets = sorted(targets) if isinstance(targets, set | frozenset) else targets
         hitting_times = functools.partial(self._jax_chain().hitting_times, max_steps=max_steps)
-        return self._call_in_jax(hitting_times, draw_key(generator), states, targets)
+        return self._call_in_jax(hitting_times, draw_key(generator, self._device), states, targets)
 
     def log_prob(
         self, states: ArrayInput, successors: ArrayInput, actions: ArrayInput | None = None

@@ -58,7 +58,8 @@ def multinomial(
     """
     if out is not None and out.dtype != torch.int64:
         raise SamplingError(f"out must be an int64 tensor, got {out.dtype}")
-    weights, key = as_tensor(input).detach(), draw_key(generator)
+    weights = as_tensor(input).detach()
+    key = draw_key(generator, weights.device)
     draw = _draw if is_plain_call(weights, key) else _multinomial_op
     indices = draw(weights, key, num_samples, replacement, allow_short)
     return indices if out is None else out.resize_(indices.shape).copy_(indices)

@@ -27,7 +27,7 @@ from jaxsample._interop import (
     read_search_arguments,
     read_weights,
 )
-from torch_compat._bridge.dlpack import call_jax, draw_key
+from torch_compat._bridge.dlpack import call_jax, device_of, draw_key
 from torch_compat._functional.log_probs import as_floats, as_logits, log_probs_from_weights
 
 Step = Callable[[Any, torch.Tensor, int], tuple[torch.Tensor, Any]]
@@ -48,7 +48,8 @@ def without_replacement(
     def draw_subset(key: Array, **rows: Any) -> js.Subset:
         return js.without_replacement(key, k, **rows, allow_short=allow_short)
 
-    return _sample_rows(draw_subset, weights, logits, draw_key(generator))
+    key = draw_key(generator, device_of(weights, logits))
+    return _sample_rows(draw_subset, weights, logits, key)
 
 
 def with_replacement(
@@ -59,7 +60,7 @@ def with_replacement(
     generator: torch.Generator | None = None,
 ) -> js.Draws:
     """As `jaxsample.with_replacement`, with torch's generator in place of a key."""
-    key = draw_key(generator)
+    key = draw_key(generator, device_of(weights, logits))
     return _sample_rows(
         lambda key, **rows: js.with_replacement(key, k, **rows), weights, logits, key
     )
@@ -85,7 +86,8 @@ def joint_without_replacement(
         return js.joint_without_replacement(key, k, logits=logits, bernoulli_logits=log_odds)
 
     logits, log_odds = as_logits(logits), as_floats(bernoulli_logits)
-    subset = call_jax(draw_subset, draw_key(generator), logits, log_odds)
+    key = draw_key(generator, device_of(logits, log_odds))
+    subset = call_jax(draw_subset, key, logits, log_odds)
     if logits is None:
         assert log_odds is not None
         # Each log-odds becomes the logits of 0 and of 1. The larger of the two is made zero, so
@@ -125,7 +127,7 @@ def stochastic_beam_search(
         generator: The source of randomness; by default, torch's global generator.
     """
     search = k, step, state, num_steps, start_token, end_token, reorder
-    return _search("stochastic", draw_key(generator), *search)
+    return _search("stochastic", draw_key(generator, device_of(start_token, state)), *search)
 
 
 def beam_search(
@@ -157,7 +159,7 @@ def ancestral_sampling(
 ) -> js.Draws:
     """Draw k independent sequences. See `stochastic_beam_search` for the arguments."""
     search = k, step, state, num_steps, start_token, end_token, reorder
-    return _search("ancestral", draw_key(generator), *search)
+    return _search("ancestral", draw_key(generator, device_of(start_token, state)), *search)
 
 
 def _search(

@@ -76,7 +76,7 @@ def transition(
     per_chain = [
         x if x is None else as_tensor(x).to(matrix.device) for x in (states, actions, where)
     ]
-    key = draw_key(generator)
+    key = draw_key(generator, matrix.device)
     step: Callable[..., Tensor] = (
         _step if is_plain_call(matrix, key, *per_chain) else _transition_op
     )

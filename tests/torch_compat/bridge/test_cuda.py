@@ -55,3 +55,34 @@ def test_jax_reserves_no_memory_and_index_samplers_leave_the_gpu_alone():
         print(free - torch.cuda.mem_get_info()[0] < 2**30, backends_are_initialized())
     """)
     assert printed.split() == ["False", "True", "False"]
+
+
+@needs_cuda
+def test_a_row_at_a_misaligned_address():
+    rows = torch.eye(3, 50_257, device="cuda")
+    assert rows[1].data_ptr() % 16
+    assert tc.without_replacement(1, weights=rows[1]).values.item() == 1
+    assert (tc.to_jax(rows[1], copy=False) * 2).sum() == 2
+
+
+CUDA_DRAWS = {
+    "multinomial": lambda x: tc.multinomial(x, 5),
+    "transition": lambda x: tc.transition(x, torch.arange(30)),
+    "chain": lambda x: tc.MarkovChain.from_matrix(x).simulate(0, 30),
+    "subset": lambda x: tc.without_replacement(5, weights=x).values,
+    "draws": lambda x: tc.with_replacement(5, logits=x).values,
+    "joint": lambda x: tc.joint_without_replacement(5, logits=x[:3]).values,
+    "search": lambda x: tc.stochastic_beam_search(5, lambda s, t, i: (s, s), x[0], 3).values,
+}
+
+
+@needs_cuda
+@pytest.mark.parametrize("draw", CUDA_DRAWS.values(), ids=CUDA_DRAWS)
+def test_cuda_input_uses_the_cuda_generator_alone(draw):
+    def draw_after(seed):
+        torch.cuda.manual_seed(seed)
+        return draw(torch.ones(30, 30, device="cuda")).tolist()
+
+    cpu_state = torch.get_rng_state()
+    assert draw_after(1) == draw_after(1) != draw_after(2)
+    assert torch.equal(torch.get_rng_state(), cpu_state)
