@@ -63,9 +63,11 @@ class FoldedRows(NamedTuple):
 
 def plan_folds(size: int) -> list[Fold]:
     """The folds from a row of `size` items up to its root, which is a fold of length 1."""
-    folds = []
+    folds: list[Fold] = []
     while size > tuning.MAX_FOLD_SLICES:
-        vectors = math.ceil(size / (tuning.MAX_FOLD_SLICES * tuning.FOLD_VECTOR_LENGTH))
+        is_awkward = not folds and size in tuning.ROW_LENGTHS_WITH_FEWER_SLICES
+        slices = tuning.FEWER_FOLD_SLICES if is_awkward else tuning.MAX_FOLD_SLICES
+        vectors = math.ceil(size / (slices * tuning.FOLD_VECTOR_LENGTH))
         folds.append(Fold(size, vectors * tuning.FOLD_VECTOR_LENGTH))
         size = folds[-1].length
     return [*folds, Fold(size, 1)]
@@ -190,7 +192,8 @@ def _descend(seed: Seed, draw_numbers: Array, row_number: Array, folded: FoldedR
         masses = gather_clipped(levels[height - 1] if height else row.values, children)
         masses = masses if height else row.mass_of(masses, row_max)
         masses = jnp.where(children >= starts, masses, 0)  # see the overlap in `_sum_slices`
-        node += jnp.minimum(choose(materialize(masses)) * fold.length, last)
+        # `materialize` might transpose the masses, and so visit every row once for each slice.
+        node += jnp.minimum(choose(store(masses)) * fold.length, last)
     return _item_or_fault(node, row.faults(row_max, pairwise_sum(jnp.unstack(levels[-1]))))
 
 

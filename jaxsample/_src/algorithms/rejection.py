@@ -75,8 +75,8 @@ def _draw_in_rounds(seed: Seed, row_number: Array, row: Weights, k: int) -> _Pro
     max_repeats = row.size // tuning.ITEMS_PER_TOLERATED_REPEAT
     height = cheapest_pool_height(row, k)
 
-    def is_unfinished(state: _Progress) -> Array:
-        return (state.found.distinct < k) & (state.fault == 0)
+    def is_unfinished(found: _Found, fault: Array) -> Array:
+        return (found.distinct < k) & (fault == 0)
 
     def draw_round(start: _Progress) -> _Progress:
         rest = start.rest.at[start.found.items].set(0, mode="drop", wrap_negative_indices=False)
@@ -87,7 +87,7 @@ def _draw_in_rounds(seed: Seed, row_number: Array, row: Weights, k: int) -> _Pro
             found, batches = carry
             new_items = (found.distinct - start.found.distinct).astype(np.uint32)
             repeats = (batches - start.batches) * batch_size - new_items
-            return (found.distinct < k) & (fault == 0) & (repeats <= max_repeats)
+            return is_unfinished(found, fault) & (repeats <= max_repeats)
 
         def draw_batch(carry: tuple[_Found, Array]) -> tuple[_Found, Array]:
             found, batches = carry
@@ -102,9 +102,8 @@ def _draw_in_rounds(seed: Seed, row_number: Array, row: Weights, k: int) -> _Pro
     weights = jnp.pad(row.as_floats(), (0, min(-row.size % FANOUT, MAX_ITEMS - row.size)))
     nothing = _Found(jnp.int32(0), jnp.full(k + 1, BAD_INDEX), jnp.zeros(row.size, np.uint8))
     start = _Progress(nothing, jnp.uint32(0), weights, jnp.int32(0))
-    return lax.while_loop(
-        is_unfinished, draw_round, tree_varying_like(start, seed, row_number, row)
-    )
+    start = tree_varying_like(start, seed, row_number, row)
+    return lax.while_loop(lambda state: is_unfinished(state.found, state.fault), draw_round, start)
 
 
 def _keep_if_new(found: _Found, item: Array) -> tuple[_Found, None]:

@@ -61,6 +61,9 @@ MAX_RECOMPUTED_LEVEL_SIZE = 64
 
 # A fold adds up to this many slices. More would save a level, but each level would compile slower.
 MAX_FOLD_SLICES = 16
+# In rows of these lengths, 16 slices are too short and too far apart for a processor to prefetch.
+ROW_LENGTHS_WITH_FEWER_SLICES = range(2**10 + 1, 2**14)
+FEWER_FOLD_SLICES = 8
 # A slice's length is a multiple of this, so that no scalar loop follows the vectorised one.
 FOLD_VECTOR_LENGTH = 16
 # One kernel chooses among this many masses quicker than they could be folded first.
