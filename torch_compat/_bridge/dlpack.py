@@ -120,7 +120,12 @@ def copy_into(destination: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
 
 
 def draw_key(generator: torch.Generator | None, device: torch.device = _CPU) -> torch.Tensor:
-    """A raw JAX key, as two uint32 words on the CPU, for a draw from input that is on `device`.
+    """A raw JAX key, which is `draw_key_words` as uint32."""
+    return draw_key_words(generator, device).to(torch.uint32)
+
+
+def draw_key_words(generator: torch.Generator | None, device: torch.device) -> torch.Tensor:
+    """Two random 32-bit words, as int64 on the CPU, for a draw from input that is on `device`.
 
     torch draws them, so its seeds and the `randomness` option of `torch.vmap` apply. As in torch's
     own functions, the default generator for CUDA input is that of its GPU.
@@ -129,7 +134,7 @@ def draw_key(generator: torch.Generator | None, device: torch.device = _CPU) -> 
         device = generator.device
     elif device.type != "cuda":
         device = _CPU
-    return torch.randint(2**32, (2,), generator=generator, device=device).cpu().to(torch.uint32)
+    return torch.randint(2**32, (2,), generator=generator, device=device).cpu()
 
 
 def device_of(*values: Any) -> torch.device:

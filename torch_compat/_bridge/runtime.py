@@ -35,7 +35,7 @@ def can_compute() -> bool:
 def private_device(gpu: int | None = None) -> jax.Device:
     """A private client's device for the GPU with this index.
 
-    It is the CPU if `gpu` is None, or if JAX has no CUDA plugin.
+    It is the CPU if `gpu` is None, or if JAX cannot use that GPU.
     """
     if _forked_after_jax_ran:
         raise RuntimeError(
@@ -43,7 +43,7 @@ def private_device(gpu: int | None = None) -> jax.Device:
             "would hang. Sample in the main process, or start workers with 'spawn' or "
             "'forkserver'. Only multinomial, transition and SequentialSampler work here."
         )
-    return _start_client(gpu)
+    return _start_cpu() if gpu is None else _start_gpus().get(gpu) or _start_cpu()
 
 
 def on_private_cpu() -> contextlib.AbstractContextManager[None]:
@@ -74,35 +74,43 @@ def import_dlpack(tensor: "torch.Tensor", device: jax.Device) -> jax.Array:
 
 
 @functools.cache
-def _start_client(gpu: int | None) -> jax.Device:
-    """Create a client for one GPU, or for the CPU, and return its only device."""
-    client: Any  # jaxlib's own annotation for a client does not resolve
-    if gpu is None:
-        client = xla_client.make_cpu_client(num_devices=1)
-        return client.local_devices()[0]
+def _start_cpu() -> jax.Device:
+    client: Any = xla_client.make_cpu_client(num_devices=1)  # jaxlib's annotation does not resolve
+    return client.local_devices()[0]
+
+
+@functools.cache
+def _start_gpus() -> dict[int, jax.Device]:
+    """Each GPU by its CUDA index, or none if JAX has no CUDA plugin or is told not to use it.
+
+    One client serves all the GPUs. XLA remembers which ones its first client could see, and would
+    hide the others from every later client, including the user's own.
+    """
+    platforms = jax.config.values["jax_platforms"]
+    if platforms and {"cuda", "gpu"}.isdisjoint(platforms.split(",")):
+        return {}
     # Asking for an unknown platform makes JAX load its plugins, without starting any of them.
     with contextlib.suppress(NotImplementedError):
         get_topology_desc(platform="no such platform")
     if not xla_client.pjrt_plugin_loaded("cuda"):
-        return _start_client(None)
+        return {}
     if not xla_client.pjrt_plugin_initialized("cuda"):
         xla_client.initialize_pjrt_plugin("cuda")
     # This allocator keeps no memory between calls, and waits for pending kernels before it frees.
     options: dict[str, Any] = {
+        "platform_name": "cuda",
         "allocator": "platform",
         "preallocate": False,
-        "visible_devices": [gpu],
     }
-    client = xla_client.make_c_api_client("cuda", {"platform_name": "cuda", **options})
-    return client.local_devices()[0]
+    client: Any = xla_client.make_c_api_client("cuda", options)
+    return {device.local_hardware_id: device for device in client.local_devices()}
 
 
 def _record_fork() -> None:
     """In a forked child, record whether the parent had started a private client or a backend."""
     global _forked_after_jax_ran
-    _forked_after_jax_ran = bool(
-        _start_client.cache_info().currsize or get_backend.cache_info().misses
-    )
+    starts = _start_cpu, _start_gpus, get_backend
+    _forked_after_jax_ran = any(start.cache_info().misses for start in starts)
 
 
 if hasattr(os, "register_at_fork"):

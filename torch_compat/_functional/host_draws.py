@@ -59,7 +59,7 @@ def draw_on_host(
 
     Args:
         input: `[*batch, n]` weights.
-        key: The result of `draw_key`.
+        key: The result of `draw_key` or `draw_key_words`.
         count: The number of draws from each row.
         is_distinct: Draw without replacement.
         allow_short: Accept a row with fewer than `count` non-zero weights. Its last slots then hold

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from jaxsample._interop import must_avoid_repeats, read_count, read_flag
 from torch_compat._bridge.dispatch import is_plain_call
-from torch_compat._bridge.dlpack import as_tensor, draw_key
+from torch_compat._bridge.dlpack import as_tensor, draw_key_words
 from torch_compat._bridge.errors import SamplingError, as_sampling_errors
 from torch_compat._bridge.runtime import can_compute
 from torch_compat._functional.host_draws import draw_on_host, suits_host
@@ -59,7 +59,7 @@ def multinomial(
     if out is not None and out.dtype != torch.int64:
         raise SamplingError(f"out must be an int64 tensor, got {out.dtype}")
     weights = as_tensor(input).detach()
-    key = draw_key(generator, weights.device)
+    key = draw_key_words(generator, weights.device)  # making them uint32 would slow a small draw
     draw = _draw if is_plain_call(weights, key) else _multinomial_op
     indices = draw(weights, key, num_samples, replacement, allow_short)
     return indices if out is None else out.resize_(indices.shape).copy_(indices)

@@ -38,7 +38,7 @@ def draw_in_tiles(
         return draw_weighted("multinomial", key, tile, (draws,), replace, check=False)
 
     def start_tile(number: int) -> Array:
-        tile_key = key.new_tensor([high, (low + number) % 2**32])
+        tile_key = key.new_tensor([high, (low + number) % 2**32], dtype=torch.uint32)
         return start_jax(draw_from_tile, tile_key, _padded_tile(tiles[number], height, width))[0]
 
     (high, low), tiles = key.tolist(), rows.split(height)

@@ -20,6 +20,29 @@ def test_without_the_cuda_plugin_the_cpu_stands_in():
     assert printed.split() == ["True", "False"]
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("platforms", "expected"),
+    [
+        ("", ["3", "1", "cpu", "1"]),
+        ("cuda,cpu", ["3", "1", "cpu", "1"]),
+        ("cpu", ["cpu"] * 3 + ["0"]),
+    ],
+)
+def test_one_client_serves_each_gpu_that_jax_may_use(platforms, expected):
+    code = """
+        from unittest import mock
+        from jaxlib import xla_client
+        from torch_compat._bridge.runtime import private_device
+        gpus = [mock.Mock(local_hardware_id=index, platform=index) for index in (1, 3)]
+        xla_client.pjrt_plugin_loaded = xla_client.pjrt_plugin_initialized = lambda name: True
+        make_client = xla_client.make_c_api_client = mock.Mock()
+        make_client.return_value.local_devices.return_value = gpus
+        print(*(private_device(index).platform for index in (3, 1, 0)), make_client.call_count)
+    """
+    assert run_code(code, JAX_PLATFORMS=platforms).split() == expected
+
+
 @needs_cuda
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 def test_results_lie_on_the_inputs_device(dtype):
