@@ -68,8 +68,12 @@ MATERIALIZE = Job(cpu="force_store", default="leave_to_xla")
 # inside a loop. Run in `buffers`.
 UPDATE_IN_PLACE = Job(cpu="inside_a_loop", default="directly")
 
-# A CPU has 64-bit registers even when JAX's x64 mode is off. A TPU has none. Run in `uint32_ops`.
-WORD_ARITHMETIC = Job(cpu="in_64_bits", default="in_32_bits")
+# A CPU and a GPU have 64-bit integers even when JAX's x64 mode is off. A TPU has none. Run in
+# `uint32_ops`.
+WORD_ARITHMETIC = Job(cpu="in_64_bits", cuda="in_64_bits", default="in_32_bits")
+# A GPU stores some of Philox's rounds in memory, so it keeps them in 32 bits, and widens only the
+# products. Run in `numerics.philox`.
+PHILOX_ROUNDS = Job(cpu="in_64_bits", default="in_32_bits")
 
 # On a CPU, XLA's parallel scan is slower than a plain loop. Run in `prefix_sums`.
 PREFIX_SUM = Job(cpu="scalar_loop", default="cumsum")

@@ -1,9 +1,9 @@
-"""Arithmetic on words (uint32 values) that uses a CPU's 64-bit registers even with x64 mode off.
+"""Arithmetic on words (uint32 values) that uses 64-bit integers even with x64 mode off.
 
 x64 mode cannot be turned on inside a traced function, because that breaks under an outer `jit`,
 `scan` or `grad`. It can be turned on while a primitive is lowered, because no transformation comes
-after that. So each operation is a primitive that lowers to 64-bit code on a CPU, and to 32-bit code
-on other devices.
+after that. So each operation is a primitive that lowers to 64-bit code, or to 32-bit code on a
+device that has no 64-bit integers.
 """
 
 import functools
@@ -29,14 +29,20 @@ def as_word(value: ArrayLike) -> Array:
 WordFunction = Callable[..., tuple[Array, ...]]
 
 
-def word_primitive(portable: WordFunction, native: WordFunction, results: int) -> WordFunction:
+def word_primitive(
+    portable: WordFunction,
+    native: WordFunction,
+    results: int,
+    job: device_schedules.Job = device_schedules.WORD_ARITHMETIC,
+) -> WordFunction:
     """Return an elementwise function of uint32 arrays that has a 32-bit and a 64-bit schedule.
 
     Args:
         portable: The function in uint32 arithmetic. The primitive is named after it.
-        native: The same function for a CPU. It gets its operands as uint64, and the low 32 bits of
+        native: The same function in 64 bits. It gets its operands as uint64, and the low 32 bits of
             each of its results are kept.
         results: The number of arrays that the function returns.
+        job: Says which platform gets which schedule.
     """
 
     @default_promotion()
@@ -54,7 +60,7 @@ def word_primitive(portable: WordFunction, native: WordFunction, results: int) -
     primitive.def_impl(portable)
     primitive.def_abstract_eval(lambda first, *_: [first] * results)
     batching.defbroadcasting(primitive)
-    device_schedules.WORD_ARITHMETIC.register_lowerings(
+    job.register_lowerings(
         primitive,
         in_64_bits=lower_in_64_bits,
         in_32_bits=mlir.lower_fun(default_promotion()(portable)),

@@ -20,6 +20,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxsample._src.backend import device_schedules
 from jaxsample._src.backend.jax_export import exportable
 from jaxsample._src.backend.uint32_ops import mulhi, word_primitive
 
@@ -101,7 +102,7 @@ def _philox_in_64_bits(*key_and_counter: Array) -> Words:
     return _rounds(product, *key_and_counter)
 
 
-philox = word_primitive(_philox, _philox_in_64_bits, results=4)
+philox = word_primitive(_philox, _philox_in_64_bits, results=4, job=device_schedules.PHILOX_ROUNDS)
 
 
 def random_words(

@@ -1,8 +1,8 @@
 """Unsigned 64-bit integers as pairs of 32-bit words, so that they work with x64 mode off.
 
-Throughout, a word is a uint32. The arithmetic is exact and elementwise. `reciprocal` uses binary
-long division, which takes 64 steps. `divide` takes up to as many, except on a CPU, which has 64-bit
-registers for it. Every other operation takes a few operations on words.
+Throughout, a word is a uint32. The arithmetic is exact and elementwise. On a device with no 64-bit
+integers, `reciprocal` and `divide` use binary long division, which takes up to 64 steps. Every
+other operation takes a few operations on words.
 """
 
 from typing import Any, NamedTuple
@@ -150,11 +150,17 @@ _divide = word_primitive(_long_division, _divide_in_64_bits, results=4)
 
 
 def reciprocal(value: Wide) -> Wide:
-    """Return `(2**127 - 1) // value`, for a value of at least 2**63.
+    """Return `(2**127 - 1) // value`, for a value of at least 2**63."""
+    return Wide(*_reciprocal(*value))
 
-    This is long division of a number whose bits are all ones. Its top 63 bits are less than
-    `value`, so they are the first remainder, and each of 64 steps brings down another one.
+
+def _reciprocal_by_bits(high: Array, low: Array) -> tuple[Array, ...]:
+    """Long division of a number whose bits are all ones, with 32-bit arithmetic.
+
+    Its top 63 bits are less than the divisor, so they are the first remainder, and each of 64 steps
+    brings down another one.
     """
+    value = Wide(high, low)
 
     def next_bit(_: Array, state: tuple[Wide, Wide]) -> tuple[Wide, Wide]:
         quotient, remainder = state
@@ -164,8 +170,29 @@ def reciprocal(value: Wide) -> Wide:
         remainder = where(fits, subtract(doubled, value), doubled)
         return add(add(quotient, quotient), from_word(fits)), remainder
 
-    start = from_word(0), from_int(2**63 - 1)
-    return lax.fori_loop(0, 64, next_bit, tree_varying_like(start, value))[0]
+    start = tree_varying_like((from_word(0), from_int(2**63 - 1)), value)
+    return tuple(lax.fori_loop(0, 64, next_bit, start)[0])
+
+
+def _reciprocal_in_64_bits(high: Array, low: Array) -> tuple[Array, Array]:
+    """The same division in two steps, each of which brings down a word of ones.
+
+    This is Knuth's Algorithm D for a divisor of two digits, which are held in uint64.
+    """
+    ones, digits = 2**32 - 1, []
+    remainder = jnp.full_like(high, 2**63 - 1)
+    for _ in range(2):
+        # Dividing by the high word alone overestimates the digit by at most 2.
+        digit = jnp.minimum(lax.div(remainder, high), ones)
+        for _ in range(2):
+            rest = remainder - digit * high
+            digit -= (rest <= ones) & (digit * low > ((rest << 32) | ones))
+        remainder = ((remainder << 32) | ones) - digit * ((high << 32) | low)
+        digits.append(digit)
+    return digits[0], digits[1]
+
+
+_reciprocal = word_primitive(_reciprocal_by_bits, _reciprocal_in_64_bits, results=2)
 
 
 def bit_length(value: Wide) -> Array:

@@ -12,7 +12,7 @@ TOP = 2**64 - 1
 @jax.jit
 def operations(a, b):
     results = uint64.add(a, b), uint64.subtract(a, b), uint64.multiply_high(a, b)
-    parts = uint64._long_division(*a, *b)  # which every device but the CPU runs
+    parts = uint64._long_division(*a, *b)  # which a TPU runs
     divisions = *uint64.divide(a, b), uint64.Wide(*parts[:2]), uint64.Wide(*parts[2:])
     return (*results, uint64.multiply_by_word(a, b.low), *divisions), uint64.less(a, b)
 
@@ -27,6 +27,24 @@ def test_arithmetic_agrees_with_python(a, b):
     expected = a + b, a - b, a * b >> 64, a * (b % 2**32), *divmod(a, b) * 2
     assert [uint64.to_int(result) for result in results] == [value % 2**64 for value in expected]
     assert less == (a < b)
+
+
+@jax.jit
+def reciprocals(value):
+    return uint64.reciprocal(value), uint64.Wide(*uint64._reciprocal_by_bits(*value))
+
+
+@settings(max_examples=300)
+@given(st.integers(2**31, 2**32 - 1), st.integers(0, 2**32 - 1))
+@example(2**31, 0)
+@example(2**31, 1)
+@example(2**31, 2**32 - 1)
+@example(2**32 - 1, 0)
+@example(2**32 - 1, 2**32 - 1)
+def test_both_reciprocals_agree_with_python(high, low):
+    value = high << 32 | low
+    results = reciprocals(uint64.from_int(value))
+    assert [uint64.to_int(result) for result in results] == [(2**127 - 1) // value] * 2
 
 
 def test_division_of_unlike_elements():

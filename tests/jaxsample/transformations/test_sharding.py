@@ -257,7 +257,9 @@ def test_lowering_for_accelerators(name):
         assert "callback" not in module
         assert "dot_general" not in module
         values = re.sub(r"dense<[^>]*> : tensor<[^>]*>", "", module)  # leaves out attributes
-        assert not re.search(r"tensor<[^>]*[if]64>", values)
+        # A GPU has unsigned 64-bit arithmetic. A TPU has no 64-bit type at all.
+        wide = "(?:f|(?<!u)i)64" if platform == "cuda" else "[if]64"
+        assert not re.search(f"tensor<[^>]*{wide}>", values)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
@@ -267,3 +269,12 @@ def test_accelerators_get_no_loop_over_items(platform):
         return order, js.AliasTable.build(weights=weights, check=False), js.permutation(KEY, 10**5)
 
     assert "stablehlo.while" not in lowered(calls, platform, np.ones(10**5, np.float32))
+
+
+def test_a_gpu_gets_no_loop_for_division():
+    def calls(weights):
+        tree = js.SumTree.build(weights=weights, check=False)
+        strata = tree.sample(KEY, 100, stratified=True, check=False)
+        return strata, js.resample(KEY, 100, weights=weights, check=False)
+
+    assert "stablehlo.while" not in lowered(calls, "cuda", np.ones(1000, np.float32))
