@@ -33,6 +33,7 @@ from jaxsample._src.backend import tuning
 from jaxsample._src.backend.buffers import materialize
 from jaxsample._src.backend.compilation import compiled
 from jaxsample._src.backend.indexing import counters, gather_clipped
+from jaxsample._src.backend.meshes import is_multi_device
 from jaxsample._src.backend.top_k import top_k
 from jaxsample._src.backend.uint32_ops import as_word
 from jaxsample._src.backend.vmap_rules import in_any_lane, map_rows
@@ -155,7 +156,14 @@ def _top_k_of_row(
     by_time = _top_k_by_arrival_time(seed, row_number, tree, k, ranking)
 
     def with_log_scores() -> TopScores:
-        by_log_score = _top_k_by_log_score(seed, row_number, tree, k, ranking)
+        def rank(seed: Seed, row_number: Array, tree: WeightTree) -> TopScores:
+            return _top_k_by_log_score(seed, row_number, tree, k, ranking)
+
+        # XLA reserves this branch's memory in every call, so long rows take turns to use it.
+        is_long = tree.weights.size >= tuning.MIN_LENGTH_TO_RANK_ALONE
+        if is_long and not is_multi_device((seed, tree)):
+            rank = jax.custom_batching.sequential_vmap(rank)
+        by_log_score = rank(seed, row_number, tree)
         return jax.tree.map(lambda a, b: jnp.where(needs_log_scores, a, b), by_log_score, by_time)
 
     # Log scores are slower, so they are computed only if some lane needs them.

@@ -84,6 +84,8 @@ POOL_COST_PER_DRAW = 0.8
 # Gumbel top-k can rank blocks first, and then the items of the best blocks. Such an item costs this
 # many times as much as a block does, because it must be gathered.
 GATHERED_ITEM_COST = 2
+# A row this long is enough work for a kernel, so log scores rank such rows one at a time.
+MIN_LENGTH_TO_RANK_ALONE = 2**15
 # For fewer distinct draws, Gumbel top-k is as quick as rejection.
 MIN_DRAWS_FOR_REJECTION = 4096
 # Rejection wastes too many draws on repeats unless k is a small part of the n items.

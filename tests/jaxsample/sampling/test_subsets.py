@@ -82,3 +82,18 @@ def test_huge_integer_logits_keep_their_gaps(base):
 def test_deep_int32_logits_keep_their_gaps():
     logits = jnp.tile(jnp.int32([2**30, 1, 0]), (9000, 1))
     assert_follows(js.without_replacement(KEY, 2, logits=logits).values[:, 1], [0, np.e, 1])
+
+
+def test_long_rows_that_need_log_scores_share_their_memory():
+    def draw(logits):
+        return js.without_replacement(KEY, 3, logits=logits).values
+
+    logits = np.full((16, 2**15 + 1), -1e9, np.float32)
+    logits[np.arange(16), np.arange(16)] = 0
+    logits[:, -1] = -1e8
+    program = jax.jit(draw).lower(logits).compile()
+    assert program.memory_analysis().temp_size_in_bytes < logits.nbytes
+    values = np.asarray(program(logits))
+    assert (values[:, 0] == np.arange(16)).all()
+    assert (values[:, 1] == 2**15).all()
+    assert len(np.unique(values[:, 2])) > 12  # each row has its own noise
