@@ -40,7 +40,7 @@ def read_options() -> argparse.Namespace:
     options = parser.parse_args()
     if options.runs < 1:
         parser.error("--runs must be at least 1")
-    is_partial = options.names or options.suite == "sweep" or options.jit or options.own_vectors
+    is_partial = options.names or options.suite != "cpu" or options.jit or options.own_vectors
     if options.publish and (is_partial or options.runs < 3 or options.seed is not None):
         parser.error("--publish takes at least three runs of every job, on sizes that nobody chose")
     return options
@@ -74,10 +74,7 @@ def main() -> None:
         if not torch.cuda.is_available():
             sys.exit("--gpu needs a CUDA device, and the CUDA builds of JAX and torch")
         table = tables.gpu_table(warm_runs())
-        parts = {"gpu machine": describe_machine(seeds), "gpu": table}
-        print(*parts.values(), sep="\n\n")
-        if options.publish:
-            tables.publish(DOCS / "benchmarks.md", parts)
+        print(describe_machine(seeds), table, sep="\n\n")
         return
 
     warm = warm_runs()

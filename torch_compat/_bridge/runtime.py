@@ -12,11 +12,21 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
-from jax.experimental.topologies import get_topology_desc
-from jax.extend.backend import get_backend
-from jaxlib import _jax, xla_client
 
 from jaxsample import checks
+
+try:
+    from jax.experimental.topologies import get_topology_desc
+    from jax.extend.backend import get_backend
+    from jaxlib import xla_client
+    from jaxlib._jax import dlpack_managed_tensor_to_buffer
+
+    _backend_starts = get_backend.cache_info
+except (AttributeError, ImportError) as error:
+    raise ImportError(
+        f"torch_compat does not work with JAX {jax.__version__}, which has moved something that it "
+        f"needs ({error}). Upgrade jaxsample, or install an earlier JAX."
+    ) from error
 
 if TYPE_CHECKING:  # this module is also tested where torch is not installed
     import torch
@@ -68,9 +78,7 @@ def import_dlpack(tensor: "torch.Tensor", device: jax.Device) -> jax.Array:
     """
     # torch is given JAX's CUDA stream, and makes it wait for the work pending on torch's stream.
     stream = None if device.platform == "cpu" else device.get_stream_for_external_ready_events()
-    return _jax.dlpack_managed_tensor_to_buffer(
-        tensor.__dlpack__(stream=stream), device, stream, None
-    )
+    return dlpack_managed_tensor_to_buffer(tensor.__dlpack__(stream=stream), device, stream, None)
 
 
 @functools.cache
@@ -109,8 +117,8 @@ def _start_gpus() -> dict[int, jax.Device]:
 def _record_fork() -> None:
     """In a forked child, record whether the parent had started a private client or a backend."""
     global _forked_after_jax_ran
-    starts = _start_cpu, _start_gpus, get_backend
-    _forked_after_jax_ran = any(start.cache_info().misses for start in starts)
+    starts = _start_cpu.cache_info(), _start_gpus.cache_info(), _backend_starts()
+    _forked_after_jax_ran = any(cache.misses for cache in starts)
 
 
 if hasattr(os, "register_at_fork"):

@@ -43,6 +43,20 @@ def test_one_client_serves_each_gpu_that_jax_may_use(platforms, expected):
     assert run_code(code, JAX_PLATFORMS=platforms).split() == expected
 
 
+@pytest.mark.long
+def test_a_jax_that_has_moved_a_name_is_reported():
+    printed = run_code("""
+        import jax, jaxlib._jax
+        del jaxlib._jax.dlpack_managed_tensor_to_buffer
+        try:
+            import torch_compat
+        except ImportError as error:
+            print(error)
+    """)
+    assert "does not work with JAX" in printed
+    assert "dlpack_managed_tensor_to_buffer" in printed
+
+
 @needs_cuda
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 def test_results_lie_on_the_inputs_device(dtype):
