@@ -14,6 +14,7 @@ import torch
 from benchmarks import tables
 from benchmarks.chart import plot
 from benchmarks.cold import cold_run
+from benchmarks.harness import torch_device
 from benchmarks.runs import WITH_256_BIT_VECTORS, in_new_process, summarise, warm_run
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -70,15 +71,11 @@ def main() -> None:
             [in_new_process(warm_run, seed, *settings, environment=environment) for seed in seeds]
         )
 
-    if options.suite == "gpu":
-        if not torch.cuda.is_available():
-            sys.exit("--gpu needs a CUDA device, and the CUDA builds of JAX and torch")
-        table = tables.gpu_table(warm_runs())
-        print(describe_machine(seeds), table, sep="\n\n")
-        return
-
+    is_on_gpu = options.suite == "gpu"
+    if is_on_gpu and in_new_process(torch_device) != "cuda":
+        sys.exit("--gpu needs a CUDA device, and the CUDA builds of JAX and torch")
     warm = warm_runs()
-    has_wider_vectors = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    has_wider_vectors = not is_on_gpu and torch.backends.cpu.get_cpu_capability() == "AVX512"
     narrow = (
         warm_runs(WITH_256_BIT_VECTORS)
         if warm and has_wider_vectors and not options.own_vectors
@@ -91,7 +88,7 @@ def main() -> None:
 
     parts = {"machine": describe_machine(seeds)}
     if warm:
-        parts["warm"] = tables.warm_table(warm, narrow)
+        parts["warm"] = tables.gpu_table(warm) if is_on_gpu else tables.warm_table(warm, narrow)
     if cold:
         parts["cold"] = tables.cold_table(cold)
     print(*parts.values(), sep="\n\n", flush=True)

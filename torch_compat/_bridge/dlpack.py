@@ -120,7 +120,7 @@ def copy_into(destination: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
 
 
 def draw_key(generator: torch.Generator | None, device: torch.device = _CPU) -> torch.Tensor:
-    """A raw JAX key, which is `draw_key_words` as uint32."""
+    """A raw JAX key: the two words of `draw_key_words`, converted to uint32."""
     return draw_key_words(generator, device).to(torch.uint32)
 
 

@@ -18,9 +18,9 @@ from jaxsample import checks
 try:
     from jax.experimental.topologies import get_topology_desc
     from jax.extend.backend import get_backend
-    from jaxlib import xla_client
-    from jaxlib._jax import dlpack_managed_tensor_to_buffer
+    from jaxlib import _jax, xla_client
 
+    _dlpack_to_buffer = _jax.dlpack_managed_tensor_to_buffer
     _backend_starts = get_backend.cache_info
 except (AttributeError, ImportError) as error:
     raise ImportError(
@@ -78,7 +78,7 @@ def import_dlpack(tensor: "torch.Tensor", device: jax.Device) -> jax.Array:
     """
     # torch is given JAX's CUDA stream, and makes it wait for the work pending on torch's stream.
     stream = None if device.platform == "cpu" else device.get_stream_for_external_ready_events()
-    return dlpack_managed_tensor_to_buffer(tensor.__dlpack__(stream=stream), device, stream, None)
+    return _dlpack_to_buffer(tensor.__dlpack__(stream=stream), device, stream, None)
 
 
 @functools.cache

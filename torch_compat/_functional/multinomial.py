@@ -40,7 +40,7 @@ def multinomial(
         input: Rows of any batch shape and real dtype, with up to 2**31 - 1 categories.
         num_samples: Draws from each row.
         replacement: Whether an index may be drawn more than once.
-        generator: The source of randomness; by default, torch's global generator.
+        generator: The source of randomness; by default, torch's generator for the input's device.
         out: An int64 tensor to resize and write into.
         allow_short: Without replacement, fill up a row that has too few non-zero weights with
             distinct indices of zero weight, as torch does and as beam sampling needs.

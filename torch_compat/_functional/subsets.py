@@ -124,10 +124,11 @@ def stochastic_beam_search(
             sequence has ended, `step` is not run again.
         reorder: `(state, parents) -> state`, for a state that is not a pytree of tensors, such as
             a Transformers cache. With it, `state` is passed to the first step as it is.
-        generator: The source of randomness; by default, torch's global generator.
+        generator: The source of randomness; by default, torch's generator for the device of
+            `start_token`, which is the CPU unless that is a tensor.
     """
     search = k, step, state, num_steps, start_token, end_token, reorder
-    return _search("stochastic", draw_key(generator, device_of(start_token, state)), *search)
+    return _search("stochastic", draw_key(generator, device_of(start_token)), *search)
 
 
 def beam_search(
@@ -159,7 +160,7 @@ def ancestral_sampling(
 ) -> js.Draws:
     """Draw k independent sequences. See `stochastic_beam_search` for the arguments."""
     search = k, step, state, num_steps, start_token, end_token, reorder
-    return _search("ancestral", draw_key(generator, device_of(start_token, state)), *search)
+    return _search("ancestral", draw_key(generator, device_of(start_token)), *search)
 
 
 def _search(

@@ -60,7 +60,7 @@ def transition(
         actions: Integers below A, which broadcast against `states`.
         where: Booleans, which also broadcast against `states`. Where it is False, a chain keeps its
             state, and neither that state nor its row is checked.
-        generator: The source of randomness; by default, torch's global generator.
+        generator: The source of randomness; by default, torch's generator for the matrix's device.
 
     Returns:
         int64 successors in the broadcast shape of `states` and `actions`, on the matrix's device.

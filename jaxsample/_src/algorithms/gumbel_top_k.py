@@ -161,7 +161,8 @@ def _top_k_of_row(
 
         # XLA reserves this branch's memory in every call, so long rows take turns to use it.
         is_long = tree.weights.size >= tuning.MIN_LENGTH_TO_RANK_ALONE
-        if is_long and not is_multi_device((seed, tree)):
+        is_ranking_static = isinstance(ranking.k, int)  # `rank` must not close over a tracer
+        if is_long and is_ranking_static and not is_multi_device((seed, tree)):
             rank = jax.custom_batching.sequential_vmap(rank)
         by_log_score = rank(seed, row_number, tree)
         return jax.tree.map(lambda a, b: jnp.where(needs_log_scores, a, b), by_log_score, by_time)

@@ -61,7 +61,8 @@ MAX_RECOMPUTED_LEVEL_SIZE = 64
 
 # A fold adds up to this many slices. More would save a level, but each level would compile slower.
 MAX_FOLD_SLICES = 16
-# In rows of these lengths, 16 slices are too short and too far apart for a processor to prefetch.
+# In rows of these lengths, 16 slices are too short and too far apart for a processor to prefetch. A
+# shorter row fits one page of memory, and a longer one has slices of a page or more.
 ROW_LENGTHS_WITH_FEWER_SLICES = range(2**10 + 1, 2**14)
 FEWER_FOLD_SLICES = 8
 # A slice's length is a multiple of this, so that no scalar loop follows the vectorised one.

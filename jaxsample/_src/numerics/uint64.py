@@ -14,7 +14,6 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsample._src.backend.jax_export import exportable
-from jaxsample._src.backend.meshes import tree_varying_like
 from jaxsample._src.backend.uint32_ops import as_word, mulhi, word_primitive
 
 
@@ -170,7 +169,8 @@ def _reciprocal_by_bits(high: Array, low: Array) -> tuple[Array, ...]:
         remainder = where(fits, subtract(doubled, value), doubled)
         return add(add(quotient, quotient), from_word(fits)), remainder
 
-    start = tree_varying_like((from_word(0), from_int(2**63 - 1)), value)
+    zero = high & 0  # this has the operands' shape and sharding, which the loop's state needs
+    start = Wide(zero, zero), Wide(*(zero | word for word in from_int(2**63 - 1)))
     return tuple(lax.fori_loop(0, 64, next_bit, start)[0])
 
 

@@ -47,6 +47,12 @@ def test_both_reciprocals_agree_with_python(high, low):
     assert [uint64.to_int(result) for result in results] == [(2**127 - 1) // value] * 2
 
 
+def test_both_reciprocals_take_a_batch():
+    values = [2**63, 2**63 + 12_345, TOP]
+    expected = uint64.from_ints([(2**127 - 1) // value for value in values])
+    np.testing.assert_array_equal(reciprocals(uint64.from_ints(values)), [expected] * 2)
+
+
 def test_division_of_unlike_elements():
     values, divisors = np.uint32([0, 7, 2**32 - 1, 5]), np.uint32([3, 2**31, 1, 5])
     quotient, rest = uint64.divide(uint64.from_word(values), uint64.from_word(divisors))

@@ -278,3 +278,11 @@ def test_a_gpu_gets_no_loop_for_division():
         return strata, js.resample(KEY, 100, weights=weights, check=False)
 
     assert "stablehlo.while" not in lowered(calls, "cuda", np.ones(1000, np.float32))
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_a_batch_of_resamplings_lowers(platform):
+    def call(weights):
+        return js.resample(KEY, 3, weights=weights, check=False)
+
+    assert "tensor<2x3xi32>" in lowered(call, platform, np.ones((2, 4), np.float32))

@@ -109,7 +109,11 @@ CUDA_DRAWS = {
     "subset": lambda x: tc.without_replacement(5, weights=x).values,
     "draws": lambda x: tc.with_replacement(5, logits=x).values,
     "joint": lambda x: tc.joint_without_replacement(5, logits=x[:3]).values,
-    "search": lambda x: tc.stochastic_beam_search(5, lambda s, t, i: (s, s), x[0], 3).values,
+    "search": lambda x: (
+        tc.stochastic_beam_search(
+            5, lambda s, t, i: (s, s), x[0], 3, start_token=x[0, 0].long()
+        ).values
+    ),
 }
 
 
