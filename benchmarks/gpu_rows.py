@@ -5,7 +5,6 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
 
 import jaxsample as js
 import torch_compat as tc
@@ -106,16 +105,12 @@ def markov(sizes):
     size, chains = sizes.shape(1000, 10**5)
     matrix, states = random_weights(size, size), np.arange(chains) % size
 
-    def gathered_rows():
-        table, chosen = tensor(matrix), tensor(states)
-        return lambda: torch.multinomial(table[chosen], 1)
-
     yield Case(
         "One step of 100,000 Markov chains with 1,000 states",
         js.transition,
         (KEY, jnp.asarray(matrix), jnp.asarray(states)),
         {
-            "torch.multinomial(P[x], 1)": gathered_rows,
+            "torch.multinomial(P[x], 1)": partial(peers.torch_transition, matrix, states),
             "jax.random.categorical": partial(peers.jax_chain, matrix, states, 1),
         },
         row=3,

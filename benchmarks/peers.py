@@ -30,6 +30,11 @@ def torch_search(values, count=1, is_log=False):
     return call
 
 
+def torch_transition(matrix, states):
+    rows, chosen = tensor(matrix), tensor(states)
+    return lambda: torch.multinomial(rows[chosen], 1)
+
+
 def jax_categorical(values, is_log=False):
     draw = jax.jit(lambda key, x: jax.random.categorical(key, x if is_log else jnp.log(x)))
     rows = jnp.asarray(values)

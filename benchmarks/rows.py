@@ -84,16 +84,12 @@ def markov(sizes):
         np.random.default_rng(0).integers(size, size=chains),
     )
 
-    def gathered_rows():
-        rows, chosen = tensor(matrix), tensor(states)
-        return lambda: torch.multinomial(rows[chosen], 1)
-
     yield Case(
         "One step of 100,000 Markov chains with 1,000 states",
         js.transition,
         (KEY, jnp.asarray(matrix), jnp.asarray(states)),
         {
-            "torch.multinomial(P[x], 1)": gathered_rows,
+            "torch.multinomial(P[x], 1)": partial(peers.torch_transition, matrix, states),
             "quantecon": partial(peers.quantecon_chain, matrix, states, 1, False),
         },
         100,
